@@ -5,7 +5,8 @@ import pytest
 
 from roundel import RoundelError
 from roundel.ir import DType, Model, Symbol, Tensor
-from roundel.ops.core.builder import GraphBuilder, stack
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.value import stack
 from roundel.runtime.session import Session
 from tests.support.engines import assert_agree
 

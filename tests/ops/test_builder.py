@@ -6,7 +6,8 @@ import pytest
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import DType, Symbol
 from roundel.ir.dims import evaluate
-from roundel.ops.core.builder import GraphBuilder, concatenate, stack, where
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.value import concatenate, stack, where
 from roundel.runtime.session import Session
 
 N, M = Symbol("n").dim, Symbol("m").dim

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from roundel import reference
 from roundel.ir import Model
 from roundel.ops import OPERATORS
-from roundel.ops.core.builder import GraphBuilder, int32s
+from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.linking import link
+from roundel.ops.core.value import int32s
 from roundel.training.unrolling import unrolled
 from roundel.training.vmap import batched
 from tests.support.cases.common import seeds

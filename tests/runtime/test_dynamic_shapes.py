@@ -9,7 +9,8 @@ import pytest
 import roundel
 from roundel.errors import InputError
 from roundel.ir import DType, Symbol
-from roundel.ops.core.builder import GraphBuilder, concatenate
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.value import concatenate
 from roundel.runtime import executable, partitioned
 from tests.support.dims import random_expression, random_values
 from tests.support.engines import assert_agree

@@ -7,7 +7,7 @@ import numpy as np
 
 import roundel
 from roundel.api.model import ir_of
-from roundel.ops.core.builder import int32s
+from roundel.ops.core.value import int32s
 from tests.support.sketch import F32, Sketch
 
 #: Most of what training does around a step is the same for both engines, and this compiles nothing.

@@ -9,7 +9,7 @@ import roundel
 from roundel.api.model import ir_of
 from roundel.cli.main import main
 from roundel.compat.onert.experimental import train as onert
-from roundel.ops.core.builder import int32s
+from roundel.ops.core.value import int32s
 from roundel.training.device import device_step
 from roundel.training.settings import BINARY, CATEGORICAL, MSE, SPARSE
 from tests.support.sketch import F32, Sketch

@@ -12,9 +12,9 @@ from roundel.api.model import ir_of
 from roundel.compiler.patterns import with_fused_patterns
 from roundel.demo.untrained import untrained
 from roundel.ir import Model, Symbol, Tensor
-from roundel.ops.core.builder import int32s
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
+from roundel.ops.core.value import int32s
 from roundel.passes.pipeline import for_session
 from roundel.passes.simplify import simplify
 from roundel.quantization.calibration.ranges import recorded_ranges, with_recorded_ranges

@@ -20,10 +20,11 @@ from roundel.errors import RoundelError
 from roundel.ir import Array, Model, Node, Tensor
 from roundel.ir.analysis import UseDef, has_side_effects, live_nodes
 from roundel.ops import declaration_of
-from roundel.ops.core.builder import GraphBuilder, Value, clip_vjp
+from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.declaration import ShapeUndecidedError
 from roundel.ops.core.fused_activation import Activated
 from roundel.ops.core.linking import link
+from roundel.ops.core.value import Value, clip_vjp
 from roundel.passes.simplify import infer_computed_shapes
 
 #: An integer vector of at most this size may be a shape or axes, which a rule needs as a constant.

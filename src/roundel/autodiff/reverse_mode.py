@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from roundel.errors import UnsupportedError
 from roundel.ir import DType, Node, Shape, Tensor
 from roundel.ops import Operator, bind
-from roundel.ops.core.builder import GraphBuilder, Value, clip_vjp
+from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.declaration import ShapeUndecidedError
 from roundel.ops.core.fused_activation import Activated
+from roundel.ops.core.value import Value, clip_vjp
 
 
 class NoDerivativeError(UnsupportedError):

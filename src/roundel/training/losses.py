@@ -7,7 +7,7 @@ import numpy as np
 from roundel.errors import OptionError
 from roundel.ir import DType, Node, Tensor
 from roundel.ops import bind
-from roundel.ops.core.builder import Value, int32s
+from roundel.ops.core.value import Value, int32s
 from roundel.ops.nn.activations import Logistic
 from roundel.ops.nn.softmax import Softmax
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose

@@ -12,9 +12,10 @@ from roundel.ir import DType, Graph, Model, Tensor
 from roundel.ir.analysis import remove_dead_nodes
 from roundel.ir.dims import ceil_div
 from roundel.ops import bind
-from roundel.ops.core.builder import GraphBuilder, Value, int32s
+from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.checks import has_scale
 from roundel.ops.core.linking import link
+from roundel.ops.core.value import Value, int32s
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.passes.pipeline import for_session
 from roundel.training.heads import Head, find_heads

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from roundel.ops.core.builder import Value
+from roundel.ops.core.value import Value
 from roundel.training.settings import Settings
 from roundel.training.variables import VariableKey, Variables
 

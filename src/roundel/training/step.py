@@ -16,7 +16,8 @@ from roundel.errors import UnsupportedError
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.analysis import UseDef, live_nodes
 from roundel.ops import make_node
-from roundel.ops.core.builder import GraphBuilder, Value, concatenate
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.value import Value, concatenate
 from roundel.training.losses import sample_losses, target_for
 from roundel.training.network import Network, Shapes
 from roundel.training.objectives import objectives

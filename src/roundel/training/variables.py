@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from roundel.ir import Array, DType, Node, Tensor
 from roundel.ir.state import State
 from roundel.ops import make_node
-from roundel.ops.core.builder import GraphBuilder, Value
+from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.value import Value
 
 #: The container of the weights. Every other container holds optimizer state.
 WEIGHTS = "weights"

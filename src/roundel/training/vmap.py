@@ -10,7 +10,7 @@ from roundel.ir import Graph, Node
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops import bind
 from roundel.ops.core.batching import Batch
-from roundel.ops.core.builder import Value, concatenate
+from roundel.ops.core.value import Value, concatenate
 
 
 def batched(graph: Graph, copies: int) -> Graph:

@@ -8,9 +8,10 @@ from roundel import reference
 from roundel.autodiff.reverse_mode import gradients
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ir.analysis import remove_dead_nodes
-from roundel.ops.core.builder import GraphBuilder, int32s
+from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.linking import link
 from roundel.ops.core.shapes import Padding, WindowAxis
+from roundel.ops.core.value import int32s
 from roundel.training.unrolling import unrolled
 from tests.support.sketch import F32, Sketch
 

@@ -19,7 +19,7 @@ from roundel.formats.flatbuffer.tensors import shape_signature
 from roundel.formats.flatbuffer.versions import version_to_write
 from roundel.ir import Array, Graph, Model, Node, Quantization, Signature, Tensor
 from roundel.ir.dims import shape_hint
-from roundel.ops.core.builder import int32s
+from roundel.ops.core.value import int32s
 
 _VERSIONS = {Dialect.CIRCLE: 0, Dialect.TFLITE: 3}
 

@@ -7,9 +7,10 @@ import numpy as np
 from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product
-from roundel.ops.core.builder import GraphBuilder, Operand, Value, concatenate, int32s, where
+from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import InferredShape
+from roundel.ops.core.value import Operand, Value, concatenate, int32s, where
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
 

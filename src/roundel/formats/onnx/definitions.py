@@ -10,7 +10,7 @@ from roundel.errors import ModelError, UnsupportedError
 from roundel.formats.onnx.document import TYPE_CODES, text
 from roundel.formats.onnx.messages import attribute_value
 from roundel.formats.onnx.schema_table import AttributeRule, Schema
-from roundel.ops.core.builder import Value
+from roundel.ops.core.value import Value
 
 
 @cache

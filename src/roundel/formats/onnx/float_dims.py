@@ -12,9 +12,9 @@ from typing import NamedTuple
 from roundel.formats.onnx.values import producer_of, symbolic_elements
 from roundel.ir import Dim, DType
 from roundel.ir.dims import ceil_div, maximum, minimum
-from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import INDEX_TYPES
 from roundel.ops.core.shape_values import MAX_SHAPE_ELEMENTS, is_nonnegative
+from roundel.ops.core.value import Value
 
 #: A constant with a longer mantissa, such as 0.1, makes products that are rounded.
 _MAX_DENOMINATOR = 256

@@ -13,7 +13,7 @@ from roundel.errors import RoundelError
 from roundel.formats.onnx.values import builder_of, producer_of
 from roundel.ir import Array, DType, Node, Quantization, Tensor
 from roundel.ir.dims import divide_exactly
-from roundel.ops.core.builder import Value
+from roundel.ops.core.value import Value
 from roundel.ops.nn.resize import WEIGHT_BITS
 from roundel.ops.numerics.fixed_point import INT32_MAX
 

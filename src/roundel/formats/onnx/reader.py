@@ -14,8 +14,8 @@ from roundel.formats.recognition import FROM_ONNX
 from roundel.ir import Dim, DType, Graph, Model, Symbol, Tensor
 from roundel.ir.analysis import live_nodes
 from roundel.ops import make_node
-from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
+from roundel.ops.core.value import Value
 
 
 def read_onnx(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.ir import DType
-from roundel.ops.core.builder import Value
+from roundel.ops.core.value import Value
 
 #: The types that a converter gets in place of those that lack arithmetic.
 Widening: TypeAlias = Mapping[DType, DType]

@@ -13,8 +13,8 @@ from roundel.formats.onnx.messages import ATTRIBUTE_FIELDS, protos
 from roundel.formats.onnx.schema_table import AttributeRule
 from roundel.formats.onnx.schema_table import Schema as Schema
 from roundel.ir.locks import importing
-from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
+from roundel.ops.core.value import Value
 
 LEAST_OPSET = 7
 

@@ -17,10 +17,10 @@ from roundel.formats.onnx.values import builder_of, producer_of, symbolic_elemen
 from roundel.ir import Dim, DType, Graph, Node, Tensor
 from roundel.ir.analysis import live_nodes
 from roundel.ops import make_node
-from roundel.ops.core.builder import Value, int32s
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import InferredShape
 from roundel.ops.core.shape_values import is_shape_like
+from roundel.ops.core.value import Value, int32s
 
 #: The rows that a scan output starts with, if the loop's length is not known before it runs.
 _FIRST_CAPACITY = 16

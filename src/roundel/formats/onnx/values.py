@@ -3,8 +3,8 @@
 from roundel.errors import ModelError, UnsupportedError
 from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.ir import Dim, Node
-from roundel.ops.core.builder import Value
 from roundel.ops.core.shape_values import is_shape_like
+from roundel.ops.core.value import Value
 
 
 def builder_of(x: Value) -> OnnxBuilder:

@@ -18,8 +18,8 @@ from roundel.formats.onnx.integer import with_scales
 from roundel.formats.onnx.messages import attribute_value, protos
 from roundel.formats.onnx.registry import Converter, OnnxNode
 from roundel.ir import DType, Tensor
-from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
+from roundel.ops.core.value import Value
 
 #: Of subgraphs and functions together.
 MAX_DEPTH = 32

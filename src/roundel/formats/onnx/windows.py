@@ -8,9 +8,9 @@ from roundel.formats.onnx.arrays import pad, strided_slice
 from roundel.formats.onnx.registry import OnnxNode
 from roundel.ir import Dim
 from roundel.ir.dims import always_at_most, ceil_div, is_static, maximum
-from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect
 from roundel.ops.core.shapes import MAX_WINDOW_SPAN, Padding, WindowAxis
+from roundel.ops.core.value import Value
 
 #: Where a window is decomposed tap by tap, the most taps along one axis.
 MAX_DECOMPOSED_TAPS = 1024

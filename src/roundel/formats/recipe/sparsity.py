@@ -10,7 +10,7 @@ from roundel.formats.recipe.grammar import Message
 from roundel.formats.recipe.language import INDEX_TABLES
 from roundel.formats.recipe.records import blank_record, set_number, typed_array
 from roundel.ir import Array, DType, Record, Tensor
-from roundel.ops.core.builder import int32s
+from roundel.ops.core.value import int32s
 
 _FORMATS = schema.enum_codes("DimensionType")
 _ORDERS = ("traversal_order", "block_map")

@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from roundel.ir import Tensor
-from roundel.ops.core.builder import GraphBuilder, Value, int32s
+from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.declaration import Operator
+from roundel.ops.core.value import Value, int32s
 
 #: An operator's outputs for all the copies in order, in any shape. None if the rule does not apply.
 BatchResults: TypeAlias = Sequence[Value] | None

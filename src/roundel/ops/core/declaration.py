@@ -36,7 +36,7 @@ from roundel.ops.core.traits import (
 
 if TYPE_CHECKING:
     from roundel.ops.core.batching import Batch, BatchResults
-    from roundel.ops.core.builder import Gradients, Value
+    from roundel.ops.core.value import Gradients, Value
 
 #: An entry for each declared input, then for each output; the last serves any further outputs.
 #: An entry is a type, or several of which any will do.

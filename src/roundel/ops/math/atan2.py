@@ -5,9 +5,9 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.lang.interpreter import interpret
 from roundel.lang.libm.arctangent import atan2
-from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.traits import Support
+from roundel.ops.core.value import Gradients, Value
 from roundel.ops.math.elementwise import positive_zero, same_type
 from roundel.ops.math.logic import Pairwise
 

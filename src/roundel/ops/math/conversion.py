@@ -12,7 +12,6 @@ from roundel.ir import Array, DType, Tensor
 from roundel.lang.interpreter import interpret
 from roundel.lang.libm.hypot import hypot
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
     MOVABLE_TYPES,
     QUANTIZED_TYPES,
@@ -24,6 +23,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.traits import Support
+from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.math.elementwise import Unary, same_type, zero_points_of
 from roundel.ops.numerics.fixed_point import Multiplier, round_half_away, wrap32
 

@@ -11,11 +11,11 @@ from roundel import lang
 from roundel.ir import Array, DType
 from roundel.lang.interpreter import interpret
 from roundel.lang.libm import exponential
-from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
+from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.math.conversion import round_to_integers
 from roundel.ops.math.elementwise import ActivatedBinary, Binary, dequantized, positive_zero
 from roundel.ops.numerics.fixed_point import (

@@ -12,7 +12,6 @@ import numpy as np
 
 from roundel.ir import Array, DType, Shape, Tensor
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
     NUMBER_TYPES,
     QUANTIZED_TYPES,
@@ -40,6 +39,7 @@ from roundel.ops.core.fused_activation import (
 )
 from roundel.ops.core.shapes import broadcast
 from roundel.ops.core.traits import Forms, Support, Versions
+from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from roundel.ir import Array, DType, Shape, Tensor
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
     MOVABLE_TYPES,
     NUMBER_TYPES,
@@ -18,6 +17,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow, Versions
+from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.math.elementwise import Broadcasting, Unary, dequantized, same_type
 from roundel.ops.numerics.fixed_point import Multiplier

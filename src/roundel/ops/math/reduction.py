@@ -11,7 +11,6 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import product, shape_hint, size_hint
 from roundel.ir.guards import must_equal
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value, int32s, where
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     NUMBER_TYPES,
@@ -31,6 +30,7 @@ from roundel.ops.core.declaration import (
 )
 from roundel.ops.core.fused_activation import Activation, activate, without_zero_point
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, Support, Versions
+from roundel.ops.core.value import Gradients, Value, int32s, where
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.nn.weighted import Int64Requantization
 from roundel.ops.numerics.fixed_point import INT32_MAX, Multiplier, rounding_shift

@@ -12,7 +12,6 @@ from roundel.ir.dims import ceil_div
 from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Value, concatenate, int32s
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     QUANTIZED_TYPES,
@@ -26,6 +25,7 @@ from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import requantize, without_zero_point
 from roundel.ops.core.shapes import must_broadcast_to
 from roundel.ops.core.traits import Forms
+from roundel.ops.core.value import Value, concatenate, int32s
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 from roundel.ops.recurrent.projection import Projection
 from roundel.ops.recurrent.sequence import expect_distinct_states

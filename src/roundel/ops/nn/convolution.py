@@ -10,11 +10,11 @@ from roundel.ir.dims import divide_exactly, is_static, product, size_hint
 from roundel.ir.guards import assume_equal, is_bound_in_run, must_be_at_most, must_equal, must_fit
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import expect, expect_positive, expect_rank
 from roundel.ops.core.declaration import InferredShape, operator, require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Support
+from roundel.ops.core.value import Gradients, Value
 from roundel.ops.nn.weighted import Weighted
 from roundel.ops.nn.window_gradients import WindowGeometry
 

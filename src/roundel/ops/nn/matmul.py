@@ -11,7 +11,6 @@ from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -30,6 +29,7 @@ from roundel.ops.core.declaration import (
 from roundel.ops.core.fused_activation import Activation, activate, requantize, without_zero_point
 from roundel.ops.core.shapes import broadcast
 from roundel.ops.core.traits import Forms, Support
+from roundel.ops.core.value import Gradients, Value
 from roundel.ops.nn.weighted import (
     Arithmetic,
     Weighted,

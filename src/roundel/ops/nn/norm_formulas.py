@@ -6,7 +6,7 @@ the fusion rules recognize them.
 
 from collections.abc import Sequence
 
-from roundel.ops.core.builder import Operand, Value
+from roundel.ops.core.value import Operand, Value
 
 
 def center(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:

@@ -13,7 +13,6 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import (
     REAL_TYPES,
     expect,
@@ -26,6 +25,7 @@ from roundel.ops.core.declaration import InferredShape, Operator, operator, requ
 from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.shapes import must_broadcast_to
 from roundel.ops.core.traits import FixedScale, Forms, Support, Versions
+from roundel.ops.core.value import Value
 from roundel.ops.nn.norm_formulas import apply_gain, rms_normalize
 from roundel.ops.numerics.fixed_point import doubling_high_multiply, rounding_shift
 from roundel.ops.numerics.fixed_point_functions import inverse_root

@@ -9,7 +9,6 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import size_hint
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     REAL_TYPES,
@@ -29,6 +28,7 @@ from roundel.ops.core.declaration import (
 from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
+from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.nn.window_gradients import PoolingCells, WindowGeometry
 from roundel.ops.numerics.float_fallback import round_to_output, rounded_quotient

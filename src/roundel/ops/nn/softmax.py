@@ -10,11 +10,11 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType
 from roundel.ir.tensor import MAX_RANK
-from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import REAL_TYPES, expect_finite, expect_quantized, expect_rank
 from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import Activation, activate
 from roundel.ops.core.traits import ActivationKind, FixedScale, Forms, Support, Versions
+from roundel.ops.core.value import Gradients, Value
 from roundel.ops.math.elementwise import Unary
 from roundel.ops.numerics import fixed_point
 from roundel.ops.numerics.fixed_point import (

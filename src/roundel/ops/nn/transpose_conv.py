@@ -10,7 +10,6 @@ from roundel.ir.dims import ceil_div, format_shape, is_static, maximum, product,
 from roundel.ir.guards import assume_at_most, must_equal, must_fit
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value
 from roundel.ops.core.checks import (
     INDEX_TYPES,
     expect,
@@ -22,6 +21,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Forms, Support
+from roundel.ops.core.value import Gradients, Value
 from roundel.ops.nn.weighted import WEIGHTED_TYPES, WeightedSum
 from roundel.ops.nn.window_gradients import WindowGeometry
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -19,6 +18,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import TypeSignature
 from roundel.ops.core.fused_activation import Activated, without_zero_point
 from roundel.ops.core.traits import Forms
+from roundel.ops.core.value import Value
 from roundel.ops.numerics.fixed_point import Multiplier
 from roundel.ops.numerics.hybrid import quantize_rows
 

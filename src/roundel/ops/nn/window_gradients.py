@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from roundel.ops.core.builder import Value
 from roundel.ops.core.declaration import require_static
 from roundel.ops.core.shapes import Padding, WindowAxis
+from roundel.ops.core.value import Value
 
 
 class WindowGeometry(NamedTuple):

@@ -7,8 +7,8 @@ from enum import IntEnum
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
-from roundel.ops.core.builder import Value
 from roundel.ops.core.checks import expect_quantized
+from roundel.ops.core.value import Value
 from roundel.ops.nn.norm_formulas import standardize
 from roundel.ops.recurrent.projection import Projection, Values, real
 from roundel.ops.recurrent.sequence import RecurrentLayer, activated, apply_activation, logistic

@@ -9,7 +9,6 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ops.core.builder import Value, concatenate
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -19,6 +18,7 @@ from roundel.ops.core.checks import (
 )
 from roundel.ops.core.declaration import require_static
 from roundel.ops.core.fused_activation import without_zero_point
+from roundel.ops.core.value import Value, concatenate
 from roundel.ops.nn.weighted import requantize_int64
 from roundel.ops.numerics.fixed_point import Multiplier, wrap32
 from roundel.ops.numerics.hybrid import hybrid_product

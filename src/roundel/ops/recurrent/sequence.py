@@ -11,10 +11,10 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import product
 from roundel.ir.guards import must_equal
-from roundel.ops.core.builder import Value, concatenate
 from roundel.ops.core.checks import expect, expect_equal, expect_rank
 from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.fused_activation import Activation, stored_bounds
+from roundel.ops.core.value import Value, concatenate
 from roundel.ops.recurrent.projection import Projection, Values
 
 _ANY_FLOAT = Tensor("", DType.FLOAT32, ())

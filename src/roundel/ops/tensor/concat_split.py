@@ -11,7 +11,6 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import format_shape, is_negative
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value, concatenate, int32s
 from roundel.ops.core.checks import (
     QUANTIZED_TYPES,
     expect,
@@ -33,6 +32,7 @@ from roundel.ops.core.traits import (
     ValueFlow,
     Versions,
 )
+from roundel.ops.core.value import Gradients, Value, concatenate, int32s
 from roundel.ops.numerics.fixed_point import round_half_away
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 from roundel.ops.tensor.reshape_pad import resolve_new_axis

@@ -8,7 +8,6 @@ import numpy as np
 from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.dims import ceil_div, maximum
 from roundel.ir.guards import must_be_at_most
-from roundel.ops.core.builder import Gradients, Value, where
 from roundel.ops.core.checks import (
     CARRIED_TYPES,
     expect,
@@ -21,6 +20,7 @@ from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.dim_cases import if_negative
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow, Versions
+from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type, filled, zero_of
 from roundel.ops.tensor.reshape_pad import resolve_new_axis
 

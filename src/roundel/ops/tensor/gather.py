@@ -10,7 +10,6 @@ from roundel.ir import Array, DType, Shape, Tensor
 from roundel.ir.dims import shape_hint
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value, concatenate, int32s
 from roundel.ops.core.checks import (
     QUANTIZED_TYPES,
     expect,
@@ -22,6 +21,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, Support
+from roundel.ops.core.value import Gradients, Value, concatenate, int32s
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
 
 _INDEX = (DType.INT16, *INDEX)

@@ -23,7 +23,6 @@ from roundel.ir.dims import (
 from roundel.ir.guards import assume_at_most, assume_equal, can_assume, must_be_at_most, must_equal
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value, concatenate
 from roundel.ops.core.checks import (
     expect,
     expect_one_element,
@@ -51,6 +50,7 @@ from roundel.ops.core.traits import (
     ValueFlow,
     Versions,
 )
+from roundel.ops.core.value import Gradients, Value, concatenate
 from roundel.ops.tensor.base import (
     DATA,
     INDEX,

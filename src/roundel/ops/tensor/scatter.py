@@ -8,7 +8,6 @@ from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.dims import format_shape, product
 from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
-from roundel.ops.core.builder import Gradients, Value, int32s, where
 from roundel.ops.core.checks import (
     MOVABLE_TYPES,
     expect,
@@ -21,6 +20,7 @@ from roundel.ops.core.checks import (
 from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
 from roundel.ops.core.traits import Support
+from roundel.ops.core.value import Gradients, Value, int32s, where
 from roundel.ops.tensor.base import DATA, INDEX, each_type, filled
 from roundel.ops.tensor.gather import flat_indices
 

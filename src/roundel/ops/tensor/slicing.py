@@ -10,7 +10,6 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import ceil_div, maximum, size_hint
 from roundel.ir.guards import is_bound_in_run, may_rely_on, must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value, int32s
 from roundel.ops.core.checks import (
     expect,
     expect_rank,
@@ -29,6 +28,7 @@ from roundel.ops.core.dim_cases import (
 )
 from roundel.ops.core.faults import Fault, index_out_of_range, quoted
 from roundel.ops.core.traits import AxisOrder, Changes, ScaleRule, Support, ValueFlow
+from roundel.ops.core.value import Gradients, Value, int32s
 from roundel.ops.numerics.fixed_point import INT32_MAX
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type, subarray
 

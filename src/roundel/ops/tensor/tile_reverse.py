@@ -8,7 +8,6 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import format_shape, product
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
-from roundel.ops.core.builder import Gradients, Value, int32s
 from roundel.ops.core.checks import (
     expect,
     expect_equal,
@@ -24,6 +23,7 @@ from roundel.ops.core.declaration import InferredShape, custom_operator, operato
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.shapes import must_broadcast_to
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, Support, ValueFlow, Versions
+from roundel.ops.core.value import Gradients, Value, int32s
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type
 from roundel.ops.tensor.slicing import expect_entry_for_each_axis
 

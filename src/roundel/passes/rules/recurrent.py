@@ -11,8 +11,8 @@ import numpy as np
 
 from roundel.ir import Array, DType, Model, Tensor
 from roundel.ops import make_node
-from roundel.ops.core.builder import Value
 from roundel.ops.core.declaration import require_static
+from roundel.ops.core.value import Value
 from roundel.ops.nn.attention import CACHE_BLOCK, Attention
 from roundel.ops.recurrent.lstm import SequenceLstm
 from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer

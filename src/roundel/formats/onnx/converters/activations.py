@@ -8,7 +8,7 @@ from roundel.formats.onnx.converters.reduction import first_extreme
 from roundel.formats.onnx.converters.transcendental import exp_minus_one, log_one_plus
 from roundel.formats.onnx.registry import HALVES, NUMBERS, OnnxNode, converts
 from roundel.ir import DType
-from roundel.ops.core.builder import Value, where
+from roundel.ops.core.value import Value, where
 
 _DIRECT = {"Sigmoid": "LOGISTIC", "HardSwish": "HARD_SWISH"}
 _CLAMPS = {(0, None): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}

@@ -12,9 +12,9 @@ from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import symbolic_elements
 from roundel.ir import DType
 from roundel.ir.dims import size_hint
-from roundel.ops.core.builder import Value, where
 from roundel.ops.core.checks import INDEX_TYPES
 from roundel.ops.core.shape_values import is_shape_like
+from roundel.ops.core.value import Value, where
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
 _DIRECT = {

@@ -10,8 +10,8 @@ from roundel.formats.onnx.arrays import scalar
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.subgraphs import Iteration, branch, repeat
 from roundel.ir import DType
-from roundel.ops.core.builder import Value, int32s
 from roundel.ops.core.checks import expect
+from roundel.ops.core.value import Value, int32s
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
 

@@ -22,9 +22,9 @@ from roundel.formats.onnx.windows import (
 )
 from roundel.ir import Dim
 from roundel.ir.dims import always_at_most, is_static, maximum
-from roundel.ops.core.builder import Value, int32s
 from roundel.ops.core.checks import expect_equal, expect_rank
 from roundel.ops.core.shapes import Padding, WindowAxis
+from roundel.ops.core.value import Value, int32s
 
 
 def _bias_or_zeros(bias: Value | None, filters: Value) -> Value:

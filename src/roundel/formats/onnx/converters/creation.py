@@ -8,8 +8,8 @@ from roundel.formats.onnx.converters.shaping import all_known, known_dims
 from roundel.formats.onnx.document import dtype_of
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.ir import Dim, DType
-from roundel.ops.core.builder import Value, where
 from roundel.ops.core.checks import expect
+from roundel.ops.core.value import Value, where
 
 
 @converts("Constant")

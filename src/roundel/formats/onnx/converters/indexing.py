@@ -8,7 +8,7 @@ from roundel.formats.onnx.arrays import align_to_axis, concat, fill, positions, 
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
 from roundel.ir import Dim, DType
-from roundel.ops.core.builder import Value, where
+from roundel.ops.core.value import Value, where
 
 
 def _iota(like: Value, dims: Sequence[Dim], axis: int) -> Value:

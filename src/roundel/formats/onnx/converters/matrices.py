@@ -7,8 +7,8 @@ from roundel.formats.onnx.arrays import align_to_axis, positions, reduce_axes
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.ir import DType
 from roundel.ir.dims import product
-from roundel.ops.core.builder import Value, where
 from roundel.ops.core.checks import expect, expect_equal, expect_rank
+from roundel.ops.core.value import Value, where
 
 
 def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:

@@ -10,9 +10,9 @@ from roundel.formats.onnx.values import static_dim
 from roundel.formats.onnx.windows import Window, reduce_window
 from roundel.ir import DType
 from roundel.ir.dims import product
-from roundel.ops.core.builder import Value, where
 from roundel.ops.core.checks import expect
 from roundel.ops.core.shapes import WindowAxis
+from roundel.ops.core.value import Value, where
 from roundel.ops.nn.norm_formulas import (
     center,
     inverse_std,

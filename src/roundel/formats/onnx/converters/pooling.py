@@ -18,8 +18,8 @@ from roundel.formats.onnx.windows import (
     window_of,
 )
 from roundel.ir import DType
-from roundel.ops.core.builder import Value, where
 from roundel.ops.core.shapes import Padding
+from roundel.ops.core.value import Value, where
 
 
 def _overhang(node: OnnxNode, x: Value, window: Window) -> list[tuple[int, int]]:

@@ -17,8 +17,8 @@ from roundel.formats.onnx.values import static_dim
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ir.dims import product
 from roundel.ops import make_node
-from roundel.ops.core.builder import Value, where
 from roundel.ops.core.checks import QUANTIZED_TYPES
+from roundel.ops.core.value import Value, where
 
 _REAL = DType.FLOAT32
 #: Float32 holds any sum of so many products of two bytes exactly.

@@ -16,8 +16,8 @@ from roundel.formats.onnx.subgraphs import Iteration, repeat
 from roundel.formats.onnx.values import static_dim
 from roundel.ir import Dim
 from roundel.ir.dims import product
-from roundel.ops.core.builder import Value, int32s, stack, where
 from roundel.ops.core.checks import expect, expect_rank
+from roundel.ops.core.value import Value, int32s, stack, where
 
 Function = Callable[[Value], Value]
 

@@ -8,8 +8,8 @@ from roundel.formats.onnx.arrays import reduce_axes, scalar
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import symbolic_elements
 from roundel.ir import DType, Tensor
-from roundel.ops.core.builder import Value, int32s, where
 from roundel.ops.core.checks import INDEX_CODES
+from roundel.ops.core.value import Value, int32s, where
 
 Axes = Sequence[int] | Value
 _DIRECT = {"ReduceSum": "SUM", "ReduceMean": "MEAN", "ReduceProd": "REDUCE_PROD"}

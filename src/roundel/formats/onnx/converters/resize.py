@@ -10,7 +10,7 @@ from roundel.formats.onnx.arrays import align_to_axis, arange_to, reduce_axes
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import symbolic_elements
 from roundel.ir import DType
-from roundel.ops.core.builder import Value, stack, where
+from roundel.ops.core.value import Value, stack, where
 
 _REAL = DType.FLOAT32
 _TRANSFORMS = (

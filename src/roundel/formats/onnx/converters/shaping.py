@@ -10,10 +10,10 @@ from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
 from roundel.ir import Dim, DType
 from roundel.ir.dims import divide_exactly, is_static, product
-from roundel.ops.core.builder import Value, int32s, where
 from roundel.ops.core.checks import expect
 from roundel.ops.core.shape_values import is_nonnegative
 from roundel.ops.core.shapes import broadcast
+from roundel.ops.core.value import Value, int32s, where
 
 
 def known_dims(shape: Value) -> list[Dim | None]:

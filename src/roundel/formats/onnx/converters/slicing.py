@@ -9,9 +9,9 @@ from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly
-from roundel.ops.core.builder import Value, int32s, stack, where
 from roundel.ops.core.checks import expect
 from roundel.ops.core.shape_values import is_nonnegative
+from roundel.ops.core.value import Value, int32s, stack, where
 from roundel.ops.numerics.fixed_point import INT32_MAX
 from roundel.ops.tensor.reshape_pad import Mirror
 

@@ -6,7 +6,7 @@ from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import producer_of
 from roundel.ir import DType
 from roundel.ops import make_node
-from roundel.ops.core.builder import Value, where
+from roundel.ops.core.value import Value, where
 
 _DIRECT = {"Exp": "EXP", "Log": "LOG", "Sqrt": "SQRT", "Sin": "SIN", "Cos": "COS", "Tanh": "TANH"}
 #: Beyond this, 1 + x² is x² in float32.
