@@ -7,9 +7,10 @@ import numpy as np
 
 from fuzz.differential.bounded_value import BoundedValue
 from roundel.ir import Array
+from roundel.ir.encodings import GGML_BLOCK
 from roundel.ops import Operator
 from roundel.ops.nn.instance_norm import InstanceNorm
-from roundel.ops.nn.matmul import BatchMatMul
+from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
 from roundel.ops.nn.weighted import Arithmetic, WeightedSum
 from roundel.ops.numerics.hybrid import quantize_rows
 
@@ -69,6 +70,10 @@ def of_layer(op: WeightedSum, arguments: Sequence[BoundedValue | None]) -> Array
         x = BoundedValue(
             *(part.reshape(*op.output.static_shape[:-1], plain.shape[1]) for part in x)
         )
+    if isinstance(op, FullyConnected) and op.has_blocks:
+        blocks = BoundedValue(*(part.reshape(-1, GGML_BLOCK) for part in x))
+        quantized = _as_quantized(blocks, 1, asymmetric=False)
+        x = BoundedValue(*(part.reshape(x.value.shape) for part in quantized))
     if op.arithmetic is Arithmetic.HYBRID:
         x = _as_quantized(x, op.hybrid_axes, asymmetric=op.quantizes_asymmetrically)
         plain = plain * op.along_channels(stored.scales)

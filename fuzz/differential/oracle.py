@@ -56,7 +56,10 @@ class Oracle:
         self, node: Node, arguments: Sequence[BoundedValue | None]
     ) -> list[BoundedValue]:
         inputs = (
-            reference.with_value(tensor, estimate.value) if tensor and estimate else tensor
+            # Weights in GGML's blocks must stay so, since their layer quantizes its input.
+            reference.with_value(tensor, estimate.value)
+            if tensor and estimate and not tensor.block_type
+            else tensor
             for tensor, estimate in zip(node.inputs, arguments, strict=True)
         )
         concrete = replace(node, inputs=tuple(inputs))

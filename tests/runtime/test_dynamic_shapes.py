@@ -1,5 +1,6 @@
 """One program for all shapes: its guards, its variants, its memory and its data-dependent sizes."""
 
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,13 +9,19 @@ import pytest
 
 import roundel
 from roundel.errors import InputError
-from roundel.ir import DType, Symbol
+from roundel.ir import DType, Model, Symbol
+from roundel.ir.state import State
 from roundel.ops.core.builder import GraphBuilder
+from roundel.ops.core.linking import link
 from roundel.ops.core.value import concatenate
 from roundel.runtime import executable, partitioned
+from roundel.runtime.host import LazyTarget
+from roundel.runtime.lazy_graph import GraphPart
+from roundel.runtime.native import NativeEngine
 from tests.support.dims import random_expression, random_values
 from tests.support.engines import assert_agree
-from tests.support.models.control_flow import choice, counted
+from tests.support.models.control_flow import choice, counted, like
+from tests.support.sketch import Sketch
 
 SYMBOLS = Symbol("rows"), Symbol("columns")
 ROWS, COLUMNS = (symbol.dim for symbol in SYMBOLS)
@@ -191,3 +198,30 @@ def test_loop_values_may_grow_and_trade_places(programs):
     model = roundel.Model(counted(9, [x, x], body, dynamic=[0]))
     assert_agrees(model, [[np.int32(start), x, -x] for start in (9, 8, 0, 5)])
     assert len(programs) == 1
+
+
+def test_a_guard_holds_in_a_branch_of_which_only_the_shape_is_used():
+    def first_row_added(sketch, x):
+        return sketch.add("ADD", x, sketch.add("SLICE", x, np.int32([0, 0]), np.int32([1, 3])))
+
+    outer, then, otherwise = (Sketch(dtype=DType.FLOAT32) for _ in range(3))
+    condition = outer.input(DType.BOOL, [1])
+    x, *inner = (s.input(DType.FLOAT32, [ROWS, 3]) for s in (outer, then, otherwise))
+    options = {"then_subgraph_index": 1, "else_subgraph_index": 2}
+    (result,) = outer.add_all("IF", [condition, x], like(x), **options)
+    main = outer.graph(outer.add("SHAPE", result, dtype=DType.INT32))
+    graphs = main, then.graph(first_row_added(then, inner[0])), otherwise.graph(inner[1])
+    session = roundel.Session(roundel.Model(Model(graphs)))
+    assert session.run(np.array([False]), floats(0, 3))[0].tolist() == [0, 3]
+    with pytest.raises(InputError, match="rows >= 1"):
+        session.run(np.array([True]), floats(0, 3))
+
+
+def test_python_passes_an_unpickled_array_on_to_compiled_code():
+    model = counted(2, [floats(2, 3)], lambda sketch, x: [sketch.add("ADD", x, x)])
+    target, state = LazyTarget(None, 1, bf16=False), State()
+    parts = partitioned.PartitionedGraph(
+        link(model), lambda part: NativeEngine(GraphPart(part), target, state).run, state
+    )
+    inputs = pickle.loads(pickle.dumps([np.array(0, np.int32), floats(2, 3)]))
+    np.testing.assert_array_equal(parts.run(inputs)[1], 4 * floats(2, 3))

@@ -18,13 +18,19 @@ def has_side_effects(node: Node) -> bool:
     In a linked graph all state is in variable tensors. Before linking, a node without outputs
     may reach state through a resource handle, or through a subgraph that it names by number.
     """
-    if node.touches_state or node.binds:
+    # A broken guard is an error even where only the shapes of the results are used.
+    if node.touches_state or node.binds or any(map(_has_guards, node.subgraphs)):
         return True
     if node.outputs or node.subgraphs:
         return False
     options = node.options.fields if node.options else ()
     calls_subgraph = any(name.endswith("subgraph_index") for name in options)
     return calls_subgraph or any(tensor.dtype is DType.RESOURCE for tensor in node.operands)
+
+
+def _has_guards(graph: Graph) -> bool:
+    inner = (subgraph for node in graph.nodes for subgraph in node.subgraphs)
+    return bool(graph.guards) or any(map(_has_guards, inner))
 
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> tuple[Node, ...]:

@@ -134,7 +134,8 @@ class _ReferenceNode:
 
 
 def _contiguous(arrays: Sequence[Array]) -> list[Array]:
-    return [np.require(array, requirements=["C", "A"]) for array in arrays]
+    """Compiled code knows a type by its identity, which an unpickled array's does not have."""
+    return [np.require(a, requirements=["C", "A"]).view(np.dtype(a.dtype.name)) for a in arrays]
 
 
 class _HostShapedNode:
