@@ -100,7 +100,8 @@ def test_an_axis_that_turns_out_to_broadcast_costs_one_variant(programs):
         (
             lambda a, b: [a.reshape([-1, 12]), b],
             [(4, 4), (1, 4)],
-            r"axis 0 of input 'a' \(rows\) is 4, but node 0 RESHAPE .* needs .*rows//3",
+            r"axis 0 of input 'a' \(rows\) is 4, but node 0 RESHAPE .* needs .*rows//3"
+            r".*; try a size of 3 or 6$",
         ),
         (
             lambda a, b: [a.reshape([-1, 1]) * b.reshape([1, -1])],

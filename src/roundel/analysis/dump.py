@@ -7,14 +7,15 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
+from itertools import accumulate
 from typing import Any
 
 from roundel.analysis.contents import options_of
 from roundel.compiler.entry import program_functions
-from roundel.compiler.memory.greedy import plan_arena
+from roundel.compiler.memory.greedy import aligned, assign_regions, plan_arena
 from roundel.compiler.memory.liveness import Liveness
 from roundel.compiler.pipeline import Stages, run_stages_as_declared
-from roundel.compiler.program import Call, Port
+from roundel.compiler.program import Call, Port, Temporary
 from roundel.compiler.shape_actions import ShapeAction
 from roundel.errors import OptionError
 from roundel.ir import Dim, Graph, Tensor
@@ -39,10 +40,9 @@ def dump_stage(graph: Graph, stage: str, target_name: str) -> Report:
     parts = [
         _Describer(part, stages, target).part(stage) for part, stages in _compiled(graph, target)
     ]
-    ports = [Port.of(tensor) for tensor in graph.inputs]
-    if stage == "memory" or any(part["compiled"] == "for each shape" for part in parts):
-        # Offsets, like code for one shape, exist only for definite sizes.
-        static_ports(ports)
+    if stage == "memory":
+        # Offsets exist only for definite sizes.
+        static_ports([Port.of(tensor) for tensor in graph.inputs])
     return {"stage": stage, "target": target.isa.name, "parts": parts}
 
 
@@ -83,7 +83,6 @@ class _Describer:
         stages = self._stages
         if stages is None:
             return {"compiled": "at run time", "graph": self._describe_graph(self._graph)}
-        is_dynamic = not all(is_static(tensor.shape) for tensor in self._graph.inputs)
         symbols = sorted(stages.program.manifest.input_symbols)
         describe: dict[str, Callable[[], object]] = {
             "graph": lambda: self._describe_graph(stages.optimized),
@@ -93,7 +92,7 @@ class _Describer:
             "asm": lambda: _with_step_comments(self._assembly(stages), stages, "_?{}:", "#"),
         }
         return {
-            "compiled": "for each shape" if is_dynamic and not symbols else "once",
+            "compiled": "once",
             "inputs": [self._tensor(tensor) for tensor in stages.optimized.inputs],
             "examples": {self._dim(symbol.dim): size_hint(symbol.dim) for symbol in symbols},
             stage: describe[stage](),
@@ -151,7 +150,7 @@ class _Describer:
 
     def _memory(self, stages: Stages) -> Report:
         program, manifest = stages.program, stages.program.manifest
-        offsets, arena_bytes = plan_arena(manifest.temporaries, {})
+        offsets, arena_bytes = _arena_plan(manifest.temporaries)
         step_starts = Liveness(stages.lowered.steps).starts
         first_slot = manifest.first_symbol_slot - len(manifest.temporaries)
         # A buffer holds several tensors in turn where steps work in place.
@@ -198,6 +197,18 @@ def _with_step_comments(code: str, stages: Stages, definition: str, comment: str
         return f"{comment} Called by {', '.join(steps)}\n{match[0]}" if steps else match[0]
 
     return re.sub("^" + definition.format(r"(\w+)"), commented, code, flags=re.MULTILINE)
+
+
+def _arena_plan(temporaries: Sequence[Temporary]) -> tuple[list[int], int]:
+    """Returns the offsets and the size that `prepare` arrives at, for the symbols' hints."""
+    if is_static(temporary.size for temporary in temporaries):
+        return plan_arena(temporaries, {})
+    regions = assign_regions(temporaries)
+    sizes = [0] * len(set(regions))
+    for region, temporary in zip(regions, temporaries, strict=True):
+        sizes[region] = max(sizes[region], aligned(size_hint(temporary.size)))
+    starts = [0, *accumulate(sizes)]
+    return [starts[region] for region in regions], starts[-1]
 
 
 def _functions(calls: Sequence[Tree[Call | ShapeAction]]) -> Iterator[str]:

@@ -35,9 +35,6 @@ def show_dump(report: Report) -> None:
 def _notes(part: Report, stage: str) -> Iterator[str]:
     if part["compiled"] == "at run time":
         yield "Python drives this part, and compiles what it can once the shapes are known."
-    elif part["compiled"] == "for each shape":
-        inputs = ", ".join(map(_typed, part["inputs"]))
-        yield f"Each input shape gets its own code. This is for {inputs}."
     elif part["examples"] and stage == "memory":
         values = ", ".join(f"{name} = {value}" for name, value in part["examples"].items())
         yield f"The arena is planned for each input shape. This plan is for {values}."

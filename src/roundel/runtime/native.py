@@ -25,7 +25,14 @@ from roundel.runtime.executable import Executable, Runner
 from roundel.runtime.host import LazyTarget
 from roundel.runtime.lazy_graph import GraphPart, Interface, LazyGraph
 from roundel.runtime.programs import load_or_compile
-from roundel.runtime.shape_guards import Shapes, accepts, explain, explain_refusal, names_an_input
+from roundel.runtime.shape_guards import (
+    Shapes,
+    accepts,
+    explain,
+    explain_refusal,
+    names_an_input,
+    suggest_sizes,
+)
 
 if TYPE_CHECKING:
     from roundel.runtime.partitioned import PartitionedGraph
@@ -171,7 +178,8 @@ class _OtherPrograms:
             manifests = [self.main_manifest, *(manifest for manifest, _ in self._variants)]
             for manifest in filter(None, manifests if self.inputs else ()):
                 if rule := explain_refusal(manifest, shapes, self.inputs):
-                    raise InputError(f"{rule}; {error}") from error
+                    remedy = suggest_sizes(manifest, shapes)
+                    raise InputError(f"{rule}; {error}", remedy=remedy) from error
             raise
 
 

@@ -1,6 +1,7 @@
 """Explains which guard some input shapes break. The generated code only says that one does."""
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from roundel.compiler.program import Manifest, Port
 from roundel.ir import Symbol
@@ -8,6 +9,7 @@ from roundel.ir.dims import as_symbol, free_symbols
 from roundel.ir.guards import Guard
 
 Shapes = tuple[tuple[int, ...], ...]
+_SEARCHED_SIZES = 256
 
 
 def symbol_values(manifest: Manifest, shapes: Shapes) -> dict[Symbol, int] | None:
@@ -43,6 +45,27 @@ def names_an_input(manifest: Manifest, guard: Guard) -> bool:
     """Whether the guard is about the size of an input, and not about data alone."""
     sizes = (dim for port in manifest.inputs for dim in port.shape)
     return not free_symbols(guard.operands).isdisjoint(free_symbols(sizes))
+
+
+def suggest_sizes(manifest: Manifest, shapes: Shapes) -> str:
+    """Names the nearest sizes that would do, where one axis alone breaks the guards."""
+    values = symbol_values(manifest, shapes)
+    if values is None:
+        return ""
+    broken = [guard for guard in manifest.guards if not guard.holds(values)]
+    symbols = free_symbols(dim for guard in broken for dim in guard.operands)
+    if len(symbols) != 1:
+        return ""
+    (symbol,) = symbols
+    size, guards = values[symbol], (*broken, *manifest.guards)
+
+    def is_valid(other: int) -> bool:
+        return all(guard.holds({**values, symbol: other}) for guard in guards)
+
+    below = range(size - 1, max(size - _SEARCHED_SIZES, 0), -1)
+    above = range(size + 1, size + _SEARCHED_SIZES)
+    nearest = [found for side in (below, above) for found in islice(filter(is_valid, side), 1)]
+    return f"try a size of {' or '.join(map(str, nearest))}" if nearest else ""
 
 
 def explain(
