@@ -22,7 +22,7 @@ def _switch(name: str, help: str) -> Any:
     return option(f"--{name}/--no-{name}", None, help)
 
 
-_KINDS = "int8 (the default), uint8, int16, w4, w8, w16, q4_0, q8_0, or bcq1 to bcq4."
+_KINDS = "int8 (the default), uint8, int16, w4a8, w4, w8, w16, q4_0, q8_0, or bcq1 to bcq4."
 _TYPES = "float32, int8, uint8 or int16; one for all, or one for each."
 
 

@@ -17,6 +17,7 @@ PATTERNS = ("layer_norm", "softmax")
 _WIDER = {
     "int8": (DType.INT16, DType.FLOAT32),
     "uint8": (DType.INT16, DType.FLOAT32),
+    "w4a8": (DType.INT8, DType.INT16, DType.FLOAT32),
     "w4": (DType.INT8, DType.FLOAT32),
 }
 
@@ -76,5 +77,5 @@ class QuantizeOptions:
                 raise OptionError("give a budget or an error ratio, but not both")
         elif self.side != "auto":
             raise OptionError("a side is given, but no error ratio to bisect for")
-        if self.patterns and scheme.to not in ("int8", "uint8"):
+        if self.patterns and scheme.to not in ("int8", "uint8", "w4a8"):
             raise OptionError(f"patterns mix int16 into int8 or uint8, but not into {scheme.to}")

@@ -23,7 +23,7 @@ from roundel.quantization.floats import to_float
 from roundel.quantization.mixed_precision.bisection import bisect_depth
 from roundel.quantization.mixed_precision.naming import rename_layers, with_distinct_names
 from roundel.quantization.mixed_precision.patterns import with_patterns
-from roundel.quantization.mixed_precision.precisions import named_layers
+from roundel.quantization.mixed_precision.precisions import named_layers, usual_precision
 from roundel.quantization.mixed_precision.search import search
 from roundel.quantization.options import PATTERNS, QuantizeOptions
 from roundel.quantization.ptq.convert import ConvertedModel, apply
@@ -35,7 +35,7 @@ from roundel.quantization.result import (
     evaluate,
     relative_error,
 )
-from roundel.quantization.scheme import Scheme
+from roundel.quantization.scheme import Scheme, type_name
 
 
 def record_ranges(
@@ -99,7 +99,7 @@ def _calibrate_and_quantize(
     stages: Stages,
 ) -> QuantizationResult:
     model, scheme = _prepare(float_model, scheme, options, options.wants(options.optimize))
-    if options.wants(options.equalize) and scheme.to in ("int8", "uint8"):
+    if options.wants(options.equalize) and scheme.to in ("int8", "uint8", "w4a8"):
         model = equalize(model, dataset, scheme, executor, stages(0, 0.15))
     quantizer = Quantizer(model, dataset, scheme, options, executor, stages)
     evaluation_data = dataset.spread(MAX_EVALUATION_SAMPLES)
@@ -197,9 +197,11 @@ def _result(
     model: Model, quantized: ConvertedModel, scheme: Scheme, comparison: Comparison | None
 ) -> QuantizationResult:
     float_outputs = {tensor for node in quantized.left_float for tensor in node.outputs}
+    usual = usual_precision(scheme)
     layers = {
-        node: precision.dtype
+        node: type_name(precision.dtype, precision.weights)
         for node, precision in named_layers(model, scheme).items()
-        if precision.dtype is not scheme.dtype and float_outputs.isdisjoint(node.outputs)
+        if (precision.dtype, precision.weights) != (usual.dtype, usual.weights)
+        and float_outputs.isdisjoint(node.outputs)
     }
     return QuantizationResult(quantized.model, scheme, quantized.left_float, layers, comparison)

@@ -11,7 +11,7 @@ from roundel.analysis.json_numbers import finite
 from roundel.data import Dataset
 from roundel.evaluation.comparison import Comparison, NothingToCompareError, compare
 from roundel.evaluation.metrics import Difference
-from roundel.ir import DType, Model, Node
+from roundel.ir import Model, Node
 from roundel.progress import Progress
 from roundel.quantization.scheme import Scheme
 
@@ -30,7 +30,7 @@ class QuantizationResult:
     #: The layers that stay float, each with the reason.
     left_float: Mapping[Node, str] = field(default_factory=dict)
     #: The layers whose type is not the scheme's own, by request or by search.
-    layers: Mapping[Node, DType] = field(default_factory=dict)
+    layers: Mapping[Node, str] = field(default_factory=dict)
     #: The comparison with the original, on the samples or a part of them.
     comparison: Comparison | None = None
     #: What int8 did to the model, if that is why it has another type.

@@ -10,11 +10,13 @@ from roundel.ir import DType, Tensor
 from roundel.options import one_of
 
 #: The type of the activations for each scheme that has integer ones.
-FULL = {"int8": DType.INT8, "uint8": DType.UINT8, "int16": DType.INT16}
+FULL = {"int8": DType.INT8, "uint8": DType.UINT8, "int16": DType.INT16, "w4a8": DType.INT8}
+#: Those of them whose weights are narrower than usual for their activations, with that type.
+NARROW_WEIGHTS = {"w4a8": DType.INT4}
 #: The type of the weights for each scheme that leaves all else float.
 WEIGHTS_ONLY = {"w8": DType.INT8, "w4": DType.INT4, "w16": DType.INT16}
 GRANULARITIES = ("layer", "channel")
-LAYER_TYPES = (*FULL.values(), DType.FLOAT32)
+LAYER_TYPES = (*dict.fromkeys(FULL.values()), DType.FLOAT32)
 #: In a list of types, these hold the place of an input or output that is not float.
 _UNTOUCHED_TYPES = (DType.INT32, DType.INT64, DType.BOOL)
 
@@ -30,6 +32,8 @@ class LayerOverride:
     granularity: str | None = None
     #: Other sets of names, for variants of the model that lack the first.
     alternates: tuple[tuple[str, ...], ...] = ()
+    #: The type of the weights, if it is not the usual one for `dtype`.
+    weights: DType | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,8 @@ class Scheme:
         stated = [(self.dtype, self.granularity), *((e.dtype, e.granularity) for e in self.layers)]
         if self.to in ("uint8", "int16") and (DType.INT16, "layer") in stated:
             raise OptionError("int16 has no granularity `layer`", remedy="use `channel`")
+        if self.weights_only and any(layer.weights for layer in self.layers):
+            raise OptionError(f"{self.to} has float activations, so no layer can be w4a8")
         if not self.weights_only:
             return
         if not {*self.input_type, *self.output_type}.isdisjoint(FULL.values()):
@@ -99,6 +105,12 @@ class Scheme:
     def dtype(self) -> DType:
         """The type of the activations or, if they stay float, of the weights."""
         return (FULL | WEIGHTS_ONLY)[self.to]
+
+
+def type_name(dtype: DType, weights: DType | None) -> str:
+    """Returns what users call a layer's type, given that of its weights if they are narrow."""
+    names = (name for name, narrow in NARROW_WEIGHTS.items() if narrow is weights)
+    return next(names, str(dtype))
 
 
 def _types(what: str, given: Types) -> tuple[DType, ...]:

@@ -13,9 +13,11 @@ from roundel.quantization.scheme import (
     FULL,
     GRANULARITIES,
     LAYER_TYPES,
+    NARROW_WEIGHTS,
     WEIGHTS_ONLY,
     LayerOverride,
     Scheme,
+    type_name,
 )
 
 _DTYPE, _GRANULARITY = "default_quantization_dtype", "default_granularity"
@@ -48,7 +50,7 @@ def configuration_of(scheme: Scheme) -> dict[str, Any]:
     for layer in scheme.layers:
         names = [name.name if isinstance(name, Tensor) else name for name in layer.names]
         granularity = "channel" if layer.dtype is DType.INT16 else scheme.granularity
-        entry: dict[str, Any] = {"names": names, "dtype": str(layer.dtype)}
+        entry: dict[str, Any] = {"names": names, "dtype": type_name(layer.dtype, layer.weights)}
         entry["granularity"] = layer.granularity or granularity
         if layer.alternates:
             entry["alternate"] = {str(n): list(other) for n, other in enumerate(layer.alternates)}
@@ -87,16 +89,17 @@ def _configuration(document: object) -> Configuration:
 def _layer(fields: Mapping[str, Any]) -> LayerOverride:
     if "name" not in fields and "names" not in fields:
         raise OptionError("it has neither `name` nor `names`")
-    if (dtype := _keyword(fields, "dtype", LAYER_TYPES)) is None:
+    if (dtype := _keyword(fields, "dtype", (*LAYER_TYPES, *NARROW_WEIGHTS))) is None:
         raise OptionError("it has no `dtype`")
     alternates = fields.get("alternate", {})
     if not isinstance(alternates, Mapping):
         raise OptionError(f"`alternate` should hold lists of names, but is {alternates!r:.60}")
     return LayerOverride(
         (*_names("name", fields.get("name", ())), *_names("names", fields.get("names", ()))),
-        DType(dtype),
+        FULL.get(dtype) or DType(dtype),
         _keyword(fields, "granularity", GRANULARITIES),
         tuple(_names("alternate", names) for names in alternates.values()),
+        NARROW_WEIGHTS.get(dtype),
     )
 
 

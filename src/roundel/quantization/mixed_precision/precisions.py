@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from roundel.errors import OptionError, nearest_hint
 from roundel.ir import DType, Model, Node, Tensor
-from roundel.quantization.scheme import LayerOverride, Scheme
+from roundel.quantization.scheme import NARROW_WEIGHTS, LayerOverride, Scheme
 
 
 class Precision(NamedTuple):
     dtype: DType
     per_channel: bool = True
+    #: The type of the weights, if it is not the usual one for `dtype`.
+    weights: DType | None = None
 
 
 FLOAT = Precision(DType.FLOAT32)
@@ -28,7 +30,8 @@ def named_layers(model: Model, scheme: Scheme) -> dict[Node, Precision]:
     chosen: dict[Node, Precision] = {}
     for layer in scheme.layers:
         usual = "channel" if layer.dtype is DType.INT16 else scheme.granularity
-        precision = Precision(layer.dtype, (layer.granularity or usual) == "channel")
+        per_channel = (layer.granularity or usual) == "channel"
+        precision = Precision(layer.dtype, per_channel, layer.weights)
         precision = FLOAT if layer.dtype is DType.FLOAT32 else precision
         for name in _names_present(layer, producers, model):
             for node in producers[name]:
@@ -56,7 +59,7 @@ def _names_present(
 
 
 def usual_precision(scheme: Scheme) -> Precision:
-    return Precision(scheme.dtype, scheme.granularity == "channel")
+    return Precision(scheme.dtype, scheme.granularity == "channel", NARROW_WEIGHTS.get(scheme.to))
 
 
 def widened(model: Model, scheme: Scheme, nodes: list[Node], dtype: DType) -> Scheme:

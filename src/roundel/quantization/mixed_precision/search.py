@@ -121,6 +121,7 @@ def _removable(
         for source, cost in costs.items()
         if source.nodes and widenable.issuperset(source.nodes) and fixed.isdisjoint(source.tensors)
         if source.tensors or not same_weights
+        if not source.tensors or dtype is not scheme.dtype
     }
 
 

@@ -58,7 +58,7 @@ TFLITE = Convention(
     name="TFLite",
     forms={_I8: Forms.INT8, _I16: Forms.INT16},
     joins_share_scale=True,
-    least_scale={_I8: 1e-12, _I16: 1e-12},
+    least_scale={_I4: 1e-12, _I8: 1e-12, _I16: 1e-12},
     weights={_I8: _I8, _I16: _I8},
 )
 ONE = Convention(

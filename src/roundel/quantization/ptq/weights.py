@@ -72,6 +72,7 @@ class WeightedLayer:
         convention = convention_for(self.precision.dtype, self.scheme)
         dtype = self.precision.dtype
         dtype = dtype if self.scheme.weights_only else convention.weights[dtype]
+        dtype = self.precision.weights or dtype
         axis = self.axis if self.precision.per_channel else None
         least = np.array([convention.least_scale[dtype]])
         if self.x.dtype is not DType.FLOAT32:
