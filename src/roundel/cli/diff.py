@@ -10,12 +10,14 @@ from roundel.cli import diff_text, options
 from roundel.cli.console import counted, progress, say, show_json, show_table
 from roundel.cli.data_report import classes_json, show_classes
 from roundel.cli.destinations import PAGE, expect_destination
+from roundel.cli.part_report import show_parts
 
 if TYPE_CHECKING:
     from roundel.api.diff import Comparison, Difference
 
 _WORST_SHOWN = 5
 _LONGEST_NAME = 56
+_METRICS = ("SQNR", "Cosine", "MAE", "MAPE", "MPEIR", "MSE", "Top-1", "Top-5")
 
 
 def diff(
@@ -148,10 +150,11 @@ def diff(
 
 def _show_outputs(comparison: "Comparison") -> None:
     show_table(
-        ["Output", ">SQNR", ">Cosine", ">MAE", ">MAPE", ">MPEIR", ">MSE", ">Top-1", ">Top-5"],
+        ["Output", ">Error", *(f">{name}" for name in _METRICS)],
         [
             [
                 _short_name(output.name),
+                _format_metric(output.error, ".2%"),
                 _decibels(output.sqnr),
                 _format_metric(output.cosine, ".5f"),
                 _format_metric(output.mae),
@@ -164,6 +167,7 @@ def _show_outputs(comparison: "Comparison") -> None:
             for output in comparison.outputs
         ],
     )
+    show_parts(comparison.outputs)
     if comparison.accuracy:
         before, after = comparison.accuracy
         say()

@@ -5,6 +5,7 @@ from math import inf
 from pathlib import Path
 
 from roundel.cli.console import say, show_table
+from roundel.cli.part_report import show_parts
 from roundel.quantization.result import QuantizationResult, relative_error
 
 _MAX_LAYERS_SHOWN = 20
@@ -69,5 +70,6 @@ def show_result(
         for difference in comparison.outputs
     ]
     show_table(["Output", ">Error", ">SQNR", ">Largest error", ">Same top-1"], rows)
+    show_parts(comparison.outputs)
     if comparison.accuracy:
         say("Accuracy goes from {:.1%} to {:.1%}.".format(*comparison.accuracy))

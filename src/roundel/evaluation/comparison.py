@@ -97,7 +97,10 @@ def compare(
         threshold = FLOAT_THRESHOLD if _is_float(first) and _is_float(second) else ROUGH_THRESHOLD
     elif not isinstance(threshold, Real) or not isfinite(threshold):
         raise OptionError(f"threshold is {threshold!r:.40}, but must be a number of decibels")
-    models = ProbedModel(first, names[0], layers), ProbedModel(second, names[1], layers)
+    models = (
+        ProbedModel(first, names[0], layers, is_first=True),
+        ProbedModel(second, names[1], layers),
+    )
     if len(first.main.outputs) != len(second.main.outputs):
         raise ModelError(
             f"{names[0]} has {len(first.main.outputs)} outputs, "
@@ -105,14 +108,14 @@ def compare(
             remedy="choose the same ones with roundel edit --outputs",
         )
     dataset = paired_data(models[0].probe.inputs, models[1].probe.inputs, data, second_data)
-    job = ComparisonJob(models, next(iter(dataset)), layers)
+    job = ComparisonJob(models, dataset, layers)
     chunk_size = max(model.probe.chunk_size for model in models)
     totals = map_merge(job, ComparisonTotals.merged, dataset, executor, progress, chunk_size)
 
     operators = {tensor: node.kind for tensor, node in UseDef.of(second.main).producers.items()}
     found = [
-        (pair, pair.difference(tally, operators.get(pair.second, "INPUT")))
-        for pair, tally in zip(job.pairs, totals.tallies, strict=True)
+        (pair, pair.difference(tally, operators.get(pair.second, "INPUT"), job.parts(n, totals)))
+        for n, (pair, tally) in enumerate(zip(job.pairs, totals.tallies, strict=True))
     ]
     outputs = [(pair.second, difference) for pair, difference in found if pair.is_output]
     _warn_of_unmeasured(job.texts, [difference for _, difference in outputs])

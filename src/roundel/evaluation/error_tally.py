@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,10 @@ from roundel.evaluation.accuracy import AccuracyCounts, count_correct
 from roundel.evaluation.equalization_record import channel_factors
 from roundel.evaluation.input_pairing import match_ports
 from roundel.evaluation.metrics import Difference, ErrorSums, measure, to_difference
+from roundel.evaluation.part_errors import Part, PartSums
+from roundel.evaluation.parts import PartFinder
 from roundel.evaluation.probe import ActivationProbe, activations, real_values
+from roundel.evaluation.ranked_rows import pair_rows, rankings
 from roundel.evaluation.tensor_matching import (
     CONVERSIONS,
     TensorMatch,
@@ -32,10 +36,14 @@ _Values = dict[Tensor, Array]
 class ProbedModel:
     """One of the two models, with a probe of its tensors and its equalization factors."""
 
-    def __init__(self, model: Model, name: str, layers: bool) -> None:
+    def __init__(self, model: Model, name: str, layers: bool, *, is_first: bool = False) -> None:
         self.name, self.graph = name, model.main
         inner = activations(self.graph) if layers else []
-        self.probe = ActivationProbe(model, list(dict.fromkeys([*self.graph.outputs, *inner])))
+        #: The tensors that may be compared.
+        self.tensors = list(dict.fromkeys([*self.graph.outputs, *inner]))
+        # The first model also shows how its outputs are assembled and ranked.
+        extra = [*PartFinder(self.graph).tensors, *rankings(self.graph)] if is_first else []
+        self.probe = ActivationProbe(model, list(dict.fromkeys([*self.tensors, *extra])))
         with located(name):
             named = channel_factors(model)
         self.factors = {
@@ -63,16 +71,18 @@ class _Pair(NamedTuple):
     second: Tensor
     is_output: bool
 
-    def difference(self, tally: ErrorSums, operator: str) -> Difference:
+    def difference(self, tally: ErrorSums, operator: str, parts: tuple[Part, ...]) -> Difference:
         first, second = self.first.tensor, self.second
         scale = Port.of(second).scale or Port.of(first).scale
         return to_difference(
-            tally, (first.name, second.name), operator, scale, is_output=self.is_output
+            tally, (first.name, second.name), operator, scale, is_output=self.is_output, parts=parts
         )
 
 
 class ComparisonTotals(NamedTuple):
     tallies: list[ErrorSums]
+    #: By the outputs' places in `ComparisonJob.pairs`.
+    parts: dict[int, PartSums]
     samples: int
     first_counts: AccuracyCounts = AccuracyCounts()
     second_counts: AccuracyCounts = AccuracyCounts()
@@ -80,6 +90,7 @@ class ComparisonTotals(NamedTuple):
     def merged(self, other: "ComparisonTotals") -> "ComparisonTotals":
         return ComparisonTotals(
             list(map(ErrorSums.merged, self.tallies, other.tallies)),
+            {number: sums.merged(other.parts[number]) for number, sums in self.parts.items()},
             self.samples + other.samples,
             self.first_counts.merged(other.first_counts),
             self.second_counts.merged(other.second_counts),
@@ -90,13 +101,19 @@ class ComparisonJob:
     """Matches the models' tensors on one sample, then sums their errors over any chunk."""
 
     def __init__(
-        self, models: tuple[ProbedModel, ProbedModel], first_sample: Sample, layers: bool
+        self, models: tuple[ProbedModel, ProbedModel], samples: Iterable[Sample], layers: bool
     ) -> None:
         self.first, self.second = models
         first, second = self.first.graph, self.second.graph
+        samples = iter(samples)
+        first_sample = next(samples)
         (probed,) = self._runs([first_sample])
+        count = len(first.inputs)
+        later = self.first.runs(s._replace(arrays=s.arrays[:count]) for s in samples)
+        self._parts = PartFinder(first).parts(chain(probed[:1], later))
+        self._rankings = rankings(first)
         first_values, second_values = (
-            {tensor: model.original(tensor, stored) for tensor, stored in values.items()}
+            {tensor: model.original(tensor, values[tensor]) for tensor in model.tensors}
             for model, values in zip(models, probed, strict=True)
         )
         outputs = _pair_ports(first.outputs, second.outputs)
@@ -145,7 +162,39 @@ class ComparisonJob:
             if is_output and not counts[0].labels:
                 counts = count_correct(a, sample.labels), count_correct(b, sample.labels)
             tallies.append(measure(a, b, is_output=is_output))
-        return ComparisonTotals(tallies, 1, *counts)
+        return ComparisonTotals(tallies, self._part_sums(first_values, second_values), 1, *counts)
+
+    def _part_sums(self, first_values: _Values, second_values: _Values) -> dict[int, PartSums]:
+        """Measures the outputs' parts, in the first model's layout and order of rows."""
+        divided = {
+            number: pair
+            for number, pair in enumerate(self.pairs)
+            if pair.is_output and pair.first.tensor in self._parts
+        }
+        values: dict[int, tuple[Array, Array]] = {}
+        for number, (match, second, _) in divided.items():
+            a = real_values(first_values[match.tensor], match.tensor)
+            b = self.second.original(second, second_values[second])
+            if a.size == b.size and b.dtype.kind != "c":
+                aligned = np.empty(a.shape, b.dtype)
+                places = permuted(np.arange(a.size).reshape(a.shape), match.order)
+                aligned.reshape(-1)[places.reshape(-1)] = b.reshape(-1)
+                values[number] = np.asarray(a), aligned
+        parts = {number: self._parts[pair.first.tensor] for number, pair in divided.items()}
+        paired: dict[int, tuple[Array, Array]] = {}
+        for scores, outputs in self._rankings.items():
+            ranked = {n: both for n, both in values.items() if divided[n].first.tensor in outputs}
+            paired |= pair_rows(real_values(first_values[scores], scores), ranked, parts)
+        sums = {number: PartSums.empty(len(own.kinds)) for number, own in parts.items()}
+        for number, (a, b) in values.items():
+            sums[number] = PartSums.of(parts[number], a, *paired.get(number, [b]))
+        return sums
+
+    def parts(self, number: int, totals: ComparisonTotals) -> tuple[Part, ...]:
+        """Returns the parts of one of `pairs`. Only outputs of real numbers have any."""
+        if number not in totals.parts:
+            return ()
+        return totals.parts[number].to_parts(self._parts[self.pairs[number].first.tensor])
 
 
 def _pair_ports(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:

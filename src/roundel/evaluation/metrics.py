@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roundel.analysis.json_numbers import finite
+from roundel.evaluation.part_errors import Part, relative_rms
 from roundel.ir import Array
 
 #: The epsilon that visq adds to an interval that may be zero.
@@ -70,6 +71,10 @@ class Difference:
     mape: float | None
     top1_match: float | None
     top5_match: float | None
+    #: The relative RMS error. For an output, it is that of the worst part.
+    error: float
+    #: Only for outputs of real numbers, which have at least one.
+    parts: tuple[Part, ...] = ()
 
     @property
     def identical(self) -> bool:
@@ -77,7 +82,8 @@ class Difference:
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: finite(value) for name, value in vars(self).items()}
-        return fields | {"identical": self.identical}
+        parts = [part.to_json() for part in self.parts]
+        return fields | {"identical": self.identical, "parts": parts}
 
 
 def measure(first: Array, second: Array, *, is_output: bool) -> ErrorSums:
@@ -130,7 +136,13 @@ def _top(values: Array, k: int) -> set[int]:
 
 
 def to_difference(
-    tally: ErrorSums, names: tuple[str, str], operator: str, scale: float | None, *, is_output: bool
+    tally: ErrorSums,
+    names: tuple[str, str],
+    operator: str,
+    scale: float | None,
+    *,
+    is_output: bool,
+    parts: tuple[Part, ...] = (),
 ) -> Difference:
     total = _Sums(*tally.sums)
     peak, first_low, first_high, second_low, second_high = map(float, tally.peaks)
@@ -160,4 +172,9 @@ def to_difference(
         mape=mean.mape if is_output else None,
         top1_match=mean.top1 if isfinite(mean.top1) else None,
         top5_match=mean.top5 if isfinite(mean.top5) else None,
+        error=max(
+            (part.error for part in parts),
+            default=relative_rms(float(total.noise), float(total.first_energy)),
+        ),
+        parts=parts,
     )

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from math import inf, isnan, sqrt
+from math import sqrt
 from typing import Any
 
 from roundel.analysis.json_numbers import finite
@@ -97,8 +97,8 @@ def evaluate(
 
 
 def relative_error(output: Difference) -> float:
-    """Returns the error's root mean square, over that of the original's values."""
-    return inf if isnan(output.sqnr) else float(10 ** (-output.sqnr / 20))
+    """Returns the error's root mean square, over that of the values, in the worst part."""
+    return output.error
 
 
 def _is_ruined(output: Difference, *, is_classification: bool) -> bool:
