@@ -63,7 +63,7 @@ class Group:
 
 def fuse(graph: Graph, target: Target = TARGETS["portable"]) -> list[Group]:
     """Returns the groups in execution order. Each runs where its last node stood."""
-    operators = with_fused_patterns(graph)
+    operators = with_fused_patterns(graph, target)
     use_def = UseDef((op.node for op in operators), graph.outputs)
     producing: dict[Tensor, Group] = {}
     # The keys are the groups, and the values their positions.

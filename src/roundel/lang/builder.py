@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from roundel.lang.pointers import Pointer
@@ -95,6 +95,20 @@ class Builder:
         outer, self._block = self._block, block
         yield
         self._block = outer
+
+    def interleave(self, streams: Iterable[Callable[[], Value]]) -> list[Value]:
+        """Records independent computations, an operation of each in turn, and returns their values.
+
+        A CPU looks only so far ahead for work, so long dependent chains overlap only if mixed.
+        """
+        blocks: list[list[Statement]] = []
+        results = []
+        for stream in streams:
+            blocks.append([])
+            with self._inside(blocks[-1]):
+                results.append(stream())
+        self._block += [step for steps in zip_longest(*blocks) for step in steps if step]
+        return results
 
     @contextmanager
     def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:

@@ -13,7 +13,9 @@ from roundel.compiler.patterns.in_place_update import fuse_in_place_update
 from roundel.compiler.patterns.lookup_table import FusedLookupTable
 from roundel.compiler.patterns.operator_graph import OperatorGraph
 from roundel.compiler.patterns.tied_embedding import fuse_tied_embedding
+from roundel.compiler.patterns.token_quantization import fuse_token_quantization
 from roundel.ir import Graph
+from roundel.lang.targets import TARGETS, Target
 from roundel.ops import Operator, bind
 
 _FINDERS = (
@@ -26,7 +28,7 @@ _FINDERS = (
 )
 
 
-def with_fused_patterns(graph: Graph) -> Sequence[Operator]:
+def with_fused_patterns(graph: Graph, target: Target = TARGETS["portable"]) -> Sequence[Operator]:
     """Returns the graph's operators in order, with a fused operator in place of each pattern."""
     dataflow = OperatorGraph([bind(node) for node in graph.nodes], graph.outputs)
     # The other fused kernels change the order of float sums.
@@ -35,6 +37,9 @@ def with_fused_patterns(graph: Graph) -> Sequence[Operator]:
         for find in finders:
             if dataflow.is_available(op):
                 find(op, dataflow)
+    for op in () if graph.strict else dataflow.operators:
+        if dataflow.is_available(op):
+            fuse_token_quantization(op, dataflow, target)
     # From the end, so that each table covers as many operators as it can.
     for op in reversed(dataflow.operators):
         if dataflow.is_available(op):

@@ -10,6 +10,9 @@ from roundel.lang import F32, I32, Value, select
 from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 
+#: Rounding adds this, since adding a half would carry the float just below it up to one.
+ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
+
 
 @Formula
 def add(_: Isa, a: Value, b: Operand) -> Value:
@@ -98,9 +101,7 @@ def hard_swish(isa: Isa, x: Value) -> Value:
 
 def add_rounding_half(x: Value) -> Value:
     """Adds ±0.5, so that truncating the result rounds x with ties away from zero."""
-    # Adding a half would carry the float just below it up to one.
-    almost_half = float(np.nextafter(np.float32(0.5), np.float32(0)))
-    return select(x < 0.0, x - almost_half, x + almost_half)
+    return select(x < 0.0, x - ALMOST_HALF, x + ALMOST_HALF)
 
 
 @Formula

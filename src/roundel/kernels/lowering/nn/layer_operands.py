@@ -51,15 +51,13 @@ class LayerOperands(NamedTuple):
         if op.arithmetic is Arithmetic.HYBRID:
             dot_input = dot_input_for(context.target.isa, filters) if may_keep_zero_points else None
             inputs = DynamicQuantized.of(
-                x, op.hybrid_axes, asymmetric=op.quantizes_asymmetrically, dot_input=dot_input
-            ).reshaped((*op.output.shape[: -op.hybrid_axes], *[1] * op.hybrid_axes))
-            plain = inputs.gemm_operands(filters)
-
-            def finish(sums: Expression) -> Epilogue:
-                real = inputs.dequantize(sums, plain, weights.scales)
-                return context.epilogue(clamp(add(real, bias) if bias else real, *op.bounds))
-
-            return cls(inputs.values, plain, finish, [*setup, *inputs.kernels], inputs.zero_points)
+                context.target,
+                x,
+                op.hybrid_axes,
+                asymmetric=op.quantizes_asymmetrically,
+                dot_input=dot_input,
+            )
+            return cls.of_hybrid(op, context, inputs, filters, bias, setup)
         gemm = GemmOperands(
             filters,
             bias,
@@ -72,6 +70,27 @@ class LayerOperands(NamedTuple):
             wide=op.arithmetic is Arithmetic.WIDE,
         )
         return cls(x, gemm, context.epilogue, setup)
+
+    @classmethod
+    def of_hybrid(
+        cls,
+        op: WeightedSum,
+        context: LoweringContext,
+        inputs: DynamicQuantized,
+        filters: View,
+        bias: View | None,
+        setup: Sequence[Kernel],
+        gain: float = 1.0,
+    ) -> "LayerOperands":
+        """Prepares a hybrid layer, whose input is `gain` times what `inputs` stand for."""
+        inputs = inputs.reshaped((*op.output.shape[: -op.hybrid_axes], *[1] * op.hybrid_axes))
+        plain = inputs.gemm_operands(filters)
+
+        def finish(sums: Expression) -> Epilogue:
+            real = inputs.dequantize(sums, plain, op.operands[1].scales * gain)
+            return context.epilogue(clamp(add(real, bias) if bias else real, *op.bounds))
+
+        return cls(inputs.values, plain, finish, [*setup, *inputs.kernels], inputs.zero_points)
 
 
 def _computed(expression: Expression, dtype: DType, like: View, setup: list[Kernel]) -> View:

@@ -1,0 +1,140 @@
+"""Quantizes each row of a float matrix to eight bits, with a scale from the row's own range.
+
+One pass finds the ranges and another rounds. Their float32 operations are those of
+`ops.numerics.hybrid`, so that both choose the same integers.
+"""
+
+from dataclasses import dataclass
+from math import inf
+
+from roundel.ir import Dim
+from roundel.kernels.arithmetic.formulas import ALMOST_HALF, add_rounding_half, clamp
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
+from roundel.kernels.expression import RESULT, Expression
+from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.ragged_rows import sweep_blocks
+from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.view import View
+from roundel.lang import F32, I32, U32, Index, Value, maximum, minimum, select
+from roundel.lang.libm.float_bits import times_sign_of
+
+_SIGN_BIT = 2**31
+
+
+@dataclass(frozen=True)
+class FindRowScales(Kernel):
+    """Computes each row's scale and zero point from its range, which always includes zero."""
+
+    x: View
+    scales: View
+    zero_points: View | None
+    #: [row, 2]: the inverse of the scale and the zero point, as floats for `RoundRows`.
+    factors: View
+    asymmetric: bool
+
+    @property
+    def rows(self) -> Dim:
+        return self.x.shape[0]
+
+    def _range(self, builder: KernelBuilder, row: Index) -> tuple[Value, Value]:
+        """Returns a row's least and greatest elements. One of them is NaN if any element is.
+
+        As signed integers, the bits of positive floats sort highest. As unsigned ones, those of
+        negative floats do. Either way a NaN of that sign comes above infinity.
+        """
+        lanes = builder.isa.lanes
+        lows = builder.variable(builder.constant(U32.of(lanes), _SIGN_BIT))
+        highs = builder.variable(builder.constant(I32.of(lanes), 0))
+        for column, length in builder.sweep_vectors(self.x.shape[1], lanes):
+            first = builder.pointer(self.x, [row, column])
+            parts = [
+                (first + n).load(min(length - n, lanes), lanes) for n in range(0, length, lanes)
+            ]
+            for extreme, kind in ((lows, U32), (highs, I32)):
+                extreme.value = _greatest([*(x.bitcast(kind) for x in parts), extreme.value])
+        least, greatest = (ReduceOp.MAX.across_lanes(v.value).bitcast(F32) for v in (lows, highs))
+        return least, greatest
+
+    def emit(self, builder: KernelBuilder) -> None:
+        with builder.loop(builder.start, builder.stop) as row:
+            least, greatest = self._range(builder, row)
+            if self.asymmetric:
+                scale = (greatest - least) / 255.0
+                inverse = 1.0 / scale
+                zero_point = _rounded(-128.0 - least * inverse, -128)
+            else:
+                max_abs = ReduceOp.MAX.combine(greatest, -least)
+                scale, inverse = max_abs / 127.0, 127.0 / max_abs
+                zero_point = builder.constant(I32, 0)
+            builder.pointer(self.scales, [row]).store(scale)
+            builder.pointer(self.factors, [row, 0]).store(inverse)
+            builder.pointer(self.factors, [row, 1]).store(zero_point.to(F32))
+            if view := self.zero_points:
+                stored = (zero_point + view.stored_offset).to(view.element)
+                builder.pointer(view, [row]).store(stored)
+
+
+@dataclass(frozen=True)
+class RoundRows(Kernel):
+    """Scales and rounds each row by the factors that `FindRowScales` left."""
+
+    x: View
+    factors: View
+    #: Bytes keep the row's zero point, and int16 have it subtracted.
+    values: View
+    asymmetric: bool
+
+    @property
+    def rows(self) -> Dim:
+        return self.x.shape[0]
+
+    def emit(self, builder: KernelBuilder) -> None:
+        with builder.loop(builder.start, builder.stop) as row:
+            inverse, zero_point = (builder.pointer(self.factors, [row, n]).load() for n in (0, 1))
+            if builder.isa.lanes == 1:
+                self._round(builder, row, inverse, zero_point, is_finite=False)
+                return
+            # Only a row of zeros, or one with an infinity or a NaN, needs guarding against NaN.
+            with builder.when((inverse > 0.0) & (inverse < inf)):
+                self._round(builder, row, inverse, zero_point, is_finite=True)
+            with builder.otherwise():
+                self._round(builder, row, inverse, zero_point, is_finite=False)
+
+    def _round(
+        self,
+        builder: KernelBuilder,
+        row: Index,
+        inverse: Value,
+        zero_point: Value,
+        *,
+        is_finite: bool,
+    ) -> None:
+        least = -128 if self.asymmetric else -127
+        subtracted = zero_point.to(I32) if self.values.element.bits > 8 else None
+        # Packing into bytes saturates, so this clamp costs no instruction of its own.
+        stored: Expression = clamp(RESULT, -128, 127) if subtracted is None else RESULT
+        width, lanes = builder.size(self.x.shape[1]), builder.isa.lanes
+        for column, blocks in sweep_blocks(builder, width, lanes, [self.x]):
+            first, vectors = builder.pointer(self.x, [row, column]), []
+            for block in blocks:
+                x = (first + block.start).load(block.length, block.lanes, block.limit) * inverse
+                x = x + zero_point if self.asymmetric else x
+                if is_finite:
+                    x = x if subtracted is None else minimum(maximum(x, -128.0), 127.0)
+                    x = (x + times_sign_of(builder.constant(x.type, ALMOST_HALF), x)).to(I32)
+                else:
+                    x = _rounded(x, least)
+                vectors.append(OutputVector((), block, x if subtracted is None else x - subtracted))
+            EpilogueWriter(builder, Epilogue(self.values, stored), [row, column]).write(vectors)
+
+
+def _greatest(values: list[Value]) -> Value:
+    """Takes the maximum as a tree, which keeps the chain of dependent instructions short."""
+    half = len(values) // 2
+    return maximum(_greatest(values[:half]), _greatest(values[half:])) if half else values[0]
+
+
+def _rounded(x: Value, least: int) -> Value:
+    """Clamps to `least`..127 and rounds, with NaN as 0."""
+    x = select(x.equals(x), minimum(maximum(x, float(least)), 127.0), 0.0)
+    return add_rounding_half(x).to(I32)
