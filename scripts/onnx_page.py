@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 
+from roundel.formats.onnx.contrib import CONTRIB
 from roundel.formats.onnx.converters import CONVERTERS
 from roundel.formats.onnx.definitions import has_body
 
@@ -24,6 +25,7 @@ def operator_list() -> str:
     paragraphs = [
         "Generated from the converters by `make docs`.",
         paragraph("Converted", CONVERTERS),
+        paragraph("From onnxruntime's tools", (op for _, op in CONTRIB)),
         paragraph(
             "Expanded by ONNX's own definition, if all that it uses is supported",
             (schema.name for schema in others if has_body(schema)),

@@ -12,6 +12,7 @@ import numpy as np
 from roundel.errors import ModelError, UnsupportedError, located
 from roundel.formats.onnx import schemas
 from roundel.formats.onnx.builder import OnnxBuilder
+from roundel.formats.onnx.contrib import CONTRIB
 from roundel.formats.onnx.converters import CONVERTERS
 from roundel.formats.onnx.document import Document, text
 from roundel.formats.onnx.integer import with_scales
@@ -124,9 +125,12 @@ class Walker:
             self._note_unknown_operators(inner, scope, place)
 
     def _schema(self, node: protos.NodeProto, scope: Scope) -> schemas.Schema | None:
-        """Returns the schema of a standard operator that can be converted or expanded."""
+        """Returns the schema of an operator that can be converted or expanded."""
         domain, op = schemas.domain_of(node.domain), text(node.op_type)
-        schema = schemas.find_schema(domain, op, scope.opsets)
+        contrib = CONTRIB.get((domain, op))
+        schema = None if contrib and domain else schemas.find_schema(domain, op, scope.opsets)
+        if contrib and not schema:
+            return contrib.schema
         is_usable = schema and ((not domain and op in CONVERTERS) or schema.has_body)
         return schema if is_usable else None
 
@@ -151,18 +155,18 @@ class Walker:
         if function:
             return self._call(function, node, inputs, attributes, scope)
         assert schema is not None
-        opset = scope.opsets[domain]
+        opset, converter = scope.opsets.get(domain, 1), _converter(schema)
         schemas.check_version(schema, opset)
         attributes = schemas.checked_attributes(schema, node, attributes)
         try:
-            if domain or op not in CONVERTERS:
+            if converter is None:
                 body = schemas.function_body(schema, node, attributes, inputs, opset)
                 return self._call(body, node, inputs, attributes, replace(scope, caller=citation))
             wanted = max((n + 1 for n, name in enumerate(node.output) if name), default=0)
             decoded = {name: self._decoded(value, scope) for name, value in attributes.items()}
             with np.errstate(all="ignore"):
                 converted = OnnxNode(self.builder, op, opset, decoded, wanted)
-                return _convert(CONVERTERS[op], converted, inputs)
+                return _convert(converter, converted, inputs)
         except _INCONSISTENCY_ERRORS as error:
             given = ", ".join(str(value.tensor) for value in inputs[:8] if value)
             raise ModelError(f"its attributes and inputs do not fit together: {given}") from error
@@ -234,6 +238,13 @@ class Walker:
         wanted = [inner for inner, name in zip(function.output, node.output, strict=False) if name]
         results = {name: scope.read(name) for name in wanted}
         return [results.get(name) or results[wanted[0]] for name in function.output if wanted]
+
+
+def _converter(schema: schemas.Schema) -> Converter | None:
+    contrib = CONTRIB.get((schema.domain, schema.name))
+    if contrib and contrib.schema is schema:
+        return contrib.converter
+    return None if schema.domain else CONVERTERS.get(schema.name)
 
 
 def _without(absent: set[str], node: protos.NodeProto) -> protos.NodeProto:

@@ -46,7 +46,7 @@ def _same_pads(window_axes: Sequence[WindowAxis], dims: Sequence[Dim], *, is_low
     return pads
 
 
-def pad_by(x: Value, pads: Pads, value: float = 0) -> Value:
+def pad_by(x: Value, pads: Pads, value: Value | float = 0) -> Value:
     """Pads the last axes like `arrays.pad`, by amounts that may be symbolic."""
     fixed = [(a, b) for a, b in pads if isinstance(a, int) and isinstance(b, int)]
     if len(fixed) == len(pads):

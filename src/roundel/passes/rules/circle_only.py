@@ -13,6 +13,7 @@ from roundel.ops.nn.attention import Rope
 from roundel.ops.nn.bcq import BcqFullyConnected, BcqGather, BcqMatrix
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.instance_norm import InstanceNorm
+from roundel.ops.nn.integer_products import ConvInteger, IntegerProduct, MatMulInteger
 from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
 from roundel.ops.nn.normalization import RmsNorm, real_values
 from roundel.passes.engine.build_helpers import floats, transposed, vector
@@ -84,6 +85,16 @@ def instance_norm(op: InstanceNorm, g: Editor) -> Tensor:
 def rope(op: Rope, g: Editor) -> Tensor:
     """ROPE(x, sin, cos) = x * cos + (each entry's partner, negated for the first of two) * sin"""
     return _decompose_in_floats(op, g)
+
+
+@rule(FOR_LITERT, MatMulInteger, ConvInteger, any_shape=True)
+def integer_product(op: IntegerProduct, g: Editor) -> Tensor:
+    """An integer product = the sum of float ones that are short enough to be exact"""
+    inputs = [g.builder.value(tensor).astype(DType.FLOAT32) for tensor in op.node.operands]
+    try:
+        return op.in_floats(*inputs).tensor
+    except UnsupportedError as error:
+        decline(f"it cannot be decomposed {error.problem}")
 
 
 def _decoded(g: Editor, matrix: BcqMatrix) -> Tensor:

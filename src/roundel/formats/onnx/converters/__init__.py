@@ -6,6 +6,7 @@ from roundel.formats.onnx.converters import (  # noqa: F401
     control,
     convolution,
     creation,
+    dynamic_quantization,
     indexing,
     matrices,
     normalization,

@@ -1,28 +1,21 @@
 """Converts QuantizeLinear, DequantizeLinear, and the operators that have them built in."""
 
 from dataclasses import replace
-from functools import reduce
-from operator import add
 
 import numpy as np
 
-from roundel.errors import UnsupportedError
 from roundel.formats.onnx import integer
-from roundel.formats.onnx.arrays import align_to_axis, positions, reduce_axes, scalar, strided_slice
+from roundel.formats.onnx.arrays import align_to_axis, positions, scalar
 from roundel.formats.onnx.converters.convolution import convolution
 from roundel.formats.onnx.converters.matrices import matmul
 from roundel.formats.onnx.document import TYPE_CODES, dtype_of
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import static_dim
 from roundel.ir import DType, Quantization, Tensor
-from roundel.ir.dims import product
 from roundel.ops import make_node
 from roundel.ops.core.checks import QUANTIZED_TYPES
-from roundel.ops.core.value import Value, where
+from roundel.ops.core.value import Value
 
 _REAL = DType.FLOAT32
-#: Float32 holds any sum of so many products of two bytes exactly.
-_EXACT_TERMS = 256
 
 
 def _aligned(node: OnnxNode, parameter: Value, x: Value) -> Value:
@@ -72,87 +65,31 @@ def dequantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None
     scales = _fixed_scales(node, scale, zero)
     if scales and scales.scales.size == 1 and x.dtype in QUANTIZED_TYPES and x.array is None:
         return integer.with_scales(x, scales).apply("DEQUANTIZE", dtype=_REAL).astype(dtype)
-    real = _minus_zero_point(node, x, zero) * _aligned(node, scale.astype(_REAL), x)
+    real = minus_zero_point(node, x, zero) * _aligned(node, scale.astype(_REAL), x)
     if scales and x.array is not None and x.dtype in QUANTIZED_TYPES:
         stored = replace(x.tensor, quantization=scales)
         node.builder.composites[real.tensor] = make_node("DEQUANTIZE", [stored], real.tensor)
     return real.astype(dtype)
 
 
-def _minus_zero_point(node: OnnxNode, x: Value, zero: Value | None) -> Value:
+def minus_zero_point(node: OnnxNode, x: Value, zero: Value | None) -> Value:
     return x.astype(_REAL) - _aligned(node, zero.astype(_REAL), x) if zero else x.astype(_REAL)
 
 
-def _on_axis(node: OnnxNode, axis: int) -> OnnxNode:
+def on_axis(node: OnnxNode, axis: int) -> OnnxNode:
     return replace(node, attributes={"axis": axis})
-
-
-@converts("DynamicQuantizeLinear")
-def quantize_to_range(node: OnnxNode, x: Value) -> list[Value]:
-    least = reduce_axes("REDUCE_MIN", x, range(x.rank)).minimum(0)
-    extent = reduce_axes("REDUCE_MAX", x, range(x.rank)).maximum(0) - least
-    scale = where(extent.equal(0), 1, extent / 255)
-    zero = (-least / scale).apply("ROUND").clip(0, 255).astype(DType.UINT8)
-    return [quantize(node, x, scale, zero), scale, zero]
 
 
 @converts("QLinearConv", widening={}, takes_scales=True)
 def quantized_convolution(node: OnnxNode, *inputs: Value) -> Value:
-    x = dequantize(_on_axis(node, 1), *inputs[:3])
-    filters = dequantize(_on_axis(node, 0), *inputs[3:6])
+    x = dequantize(on_axis(node, 1), *inputs[:3])
+    filters = dequantize(on_axis(node, 0), *inputs[3:6])
     bias = inputs[8].astype(_REAL) * (inputs[1] * inputs[4]) if any(inputs[8:]) else None
-    return quantize(_on_axis(node, 1), convolution(node, x, filters, bias), *inputs[6:8])
+    return quantize(on_axis(node, 1), convolution(node, x, filters, bias), *inputs[6:8])
 
 
 @converts("QLinearMatMul", widening={}, takes_scales=True)
 def quantized_product(node: OnnxNode, *inputs: Value) -> Value:
-    a = dequantize(_on_axis(node, -2), *inputs[:3]).astype(_REAL)
-    b = dequantize(_on_axis(node, -1), *inputs[3:6]).astype(_REAL)
-    return quantize(_on_axis(node, -2), matmul(a, b), *inputs[6:8])
-
-
-@converts("MatMulInteger")
-def integer_product(
-    node: OnnxNode, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
-) -> Value:
-    a, b = (
-        _minus_zero_point(_on_axis(node, -2), a, a_zero),
-        _minus_zero_point(_on_axis(node, -1), b, b_zero),
-    )
-    starts = range(0, max(static_dim(b.shape[max(b.rank - 2, 0)]), 1), _EXACT_TERMS)
-    parts = (
-        matmul(
-            strided_slice(a, {a.rank - 1: part}), strided_slice(b, {max(b.rank - 2, 0): part})
-        ).astype(DType.INT32)
-        for part in (slice(start, start + _EXACT_TERMS) for start in starts)
-    )
-    total: Value = reduce(add, parts)
-    return total
-
-
-@converts("ConvInteger")
-def integer_convolution(
-    node: OnnxNode,
-    x: Value,
-    filters: Value,
-    zero: Value | None = None,
-    filter_zero: Value | None = None,
-) -> Value:
-    x, filters = (
-        _minus_zero_point(node, x, zero),
-        _minus_zero_point(_on_axis(node, 0), filters, filter_zero),
-    )
-    depth, taps = static_dim(filters.shape[1]), static_dim(product(filters.shape[2:]))
-    max_depth = _EXACT_TERMS // taps
-    if depth <= max_depth:
-        return convolution(node, x, filters).astype(DType.INT32)
-    if not max_depth or node["group"] != 1:
-        raise UnsupportedError(f"with groups or windows of over {_EXACT_TERMS} weights")
-    parts = (
-        convolution(node, strided_slice(x, {1: part}), strided_slice(filters, {1: part})).astype(
-            DType.INT32
-        )
-        for part in (slice(start, start + max_depth) for start in range(0, depth, max_depth))
-    )
-    total: Value = reduce(add, parts)
-    return total
+    a = dequantize(on_axis(node, -2), *inputs[:3]).astype(_REAL)
+    b = dequantize(on_axis(node, -1), *inputs[3:6]).astype(_REAL)
+    return quantize(on_axis(node, -2), matmul(a, b), *inputs[6:8])

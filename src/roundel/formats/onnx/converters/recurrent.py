@@ -20,6 +20,8 @@ from roundel.ops.core.checks import expect, expect_rank
 from roundel.ops.core.value import Value, int32s, stack, where
 
 Function = Callable[[Value], Value]
+#: Computes x @ weights.T + bias, as `dense` does.
+Product = Callable[[Value, Value, Value | None], Value]
 
 _MAX_UNROLLED_STEPS = 2048
 
@@ -48,6 +50,7 @@ class Cell(NamedTuple):
     bias: Value | None
     peepholes: Value | None
     functions: Sequence[Function]
+    product: Product
 
     @property
     def units(self) -> int:
@@ -57,7 +60,7 @@ class Cell(NamedTuple):
         """Returns the product of the state with the weights of some consecutive gates."""
         rows = {0: slice(first * self.units, (first + count) * self.units)}
         bias = self.bias and strided_slice(self.bias, rows)
-        return dense(hidden, strided_slice(self.weights, rows), bias)
+        return self.product(hidden, strided_slice(self.weights, rows), bias)
 
     def activated(self, function: int, x: Value) -> Value:
         bound = self.node.get("clip")
@@ -116,8 +119,14 @@ def _functions(node: OnnxNode, directions: int) -> Iterator[Function]:
 
 @converts(*_STEPS)
 def layer(
-    node: OnnxNode, x: Value, weights: Value, recurrent: Value, *optional: Value | None
+    node: OnnxNode,
+    x: Value,
+    weights: Value,
+    recurrent: Value,
+    *optional: Value | None,
+    products: Sequence[tuple[Product, Product]] = ((dense, dense),) * 2,
 ) -> list[Value]:
+    """For each direction, `products` has that of the input and that of the state."""
     bias, lengths, hidden, cell_state, peepholes = (*optional, *[None] * 5)[:5]
     for value in (x, weights, recurrent):
         expect_rank(value.tensor, 3)
@@ -140,6 +149,7 @@ def layer(
             halves and halves.take(1),
             peepholes and peepholes.take(side),
             functions[side * per_direction :],
+            products[side][1],
         )
         state = [
             first.take(side, 1 - batch_axis)
@@ -148,7 +158,7 @@ def layer(
             for first in ((hidden, cell_state) if node.op == "LSTM" else (hidden,))
         ]
         ordered = _reversed(x, lengths) if is_backwards else x
-        projected = dense(ordered, weights.take(side), halves and halves.take(0))
+        projected = products[side][0](ordered, weights.take(side), halves and halves.take(0))
         outputs, state = _scan(cell, projected, state, lengths)
         results.append([_reversed(outputs, lengths) if is_backwards else outputs, *state])
     sequence, *finals = zip(*results, strict=True)

@@ -1,0 +1,10 @@
+"""Converts the operators that onnxruntime's tools write, most of them in `com.microsoft`.
+
+Each becomes the standard operators that it fuses, so the compiler treats both forms alike. Their
+meaning is that of onnxruntime's ContribOperators.md and, where that is silent, of its CPU kernels.
+"""
+
+from roundel.formats.onnx.contrib import dynamic, fused, normalization  # noqa: F401
+from roundel.formats.onnx.contrib.registry import CONTRIB
+
+__all__ = ["CONTRIB"]
