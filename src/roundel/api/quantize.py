@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 from roundel.api.model import Model, ir_of
@@ -99,7 +100,8 @@ def quantize(
         return _QuantizedModel(
             encode(original, data, request, executor, progress, workload_type=workload)
         )
-    scheme = Scheme.of(to, **types)
+    is_automatic = to is None and config is None and not options.is_one
+    scheme = replace(Scheme.of(to, **types), is_automatic=is_automatic)
     if is_language:
         refuse_text(data, scheme.to)
     type_options = to, budget, error_ratio, *types.values()

@@ -79,6 +79,9 @@ class InputConverter:
 
     def _expect_finite(self, array: Array, original: Array) -> None:
         if array.dtype.kind in "fc" and not (finite := np.isfinite(array)).all():
+            # An additive attention mask has minus infinity, and nothing above zero.
+            if self.port.dtype.numpy.kind == "f" and (original <= 0).all():
+                return
             place = np.unravel_index(finite.argmin(), array.shape)
             found = "NaN" if np.isnan(original[place]) else original[place]
             raise InputError(

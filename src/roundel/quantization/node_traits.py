@@ -1,8 +1,10 @@
 """Answers the quantizer's common questions about a node from the traits of its declaration."""
 
-from roundel.ir import Node
+from roundel.ir import Graph, Node, Tensor
 from roundel.ops import declaration_of
 from roundel.ops.core.traits import Forms, ValueFlow
+from roundel.ops.math.elementwise import Add, Mul, Sub
+from roundel.ops.nn.softmax import Softmax
 
 
 def copies_values(node: Node) -> bool:
@@ -13,6 +15,20 @@ def copies_values(node: Node) -> bool:
 def computes_values(node: Node) -> bool:
     """Checks that the node does more than copy or merge its inputs' elements."""
     return declaration_of(node).value_flow is ValueFlow.COMPUTED
+
+
+def carries_masks(node: Node) -> bool:
+    """Checks that an attention mask keeps its magnitude on the way through the node."""
+    return declaration_of(node) in (Add, Sub, Mul) or not computes_values(node)
+
+
+def softmax_scores(graph: Graph) -> set[Tensor]:
+    """Returns the inputs of each SOFTMAX, and the tensors that could carry a mask into them."""
+    scores = {node.operands[0] for node in graph.nodes if node.op == Softmax.name}
+    for node in reversed(graph.nodes):
+        if carries_masks(node) and not scores.isdisjoint(node.outputs):
+            scores.update(node.operands)
+    return scores
 
 
 def is_weighted(node: Node) -> bool:

@@ -49,6 +49,9 @@ class Scheme:
     tf_style_maxpool: bool = False
     #: Whether tensors keep the ranges that their scales came from.
     save_min_max: bool = False
+    #: Whether the user named no type, so that what int8 cannot carry stays float, even in an input
+    #: or an output. See `ptq/float_regions.py`.
+    is_automatic: bool = False
 
     @classmethod
     def of(

@@ -30,7 +30,7 @@ from roundel.quantization.calibration.statistics import (
     levels_of,
     not_a_number,
 )
-from roundel.quantization.node_traits import is_weighted
+from roundel.quantization.node_traits import is_weighted, softmax_scores
 
 ONE_METHODS = ("percentile", "moving_average")
 METHODS = ("histogram", "minmax", *ONE_METHODS)
@@ -173,6 +173,7 @@ class _StatisticsJob:
         graph = model.main
         self.inputs = set(graph.inputs)
         self.logits = {node.inputs[0] for node in graph.nodes if node.op == Softmax.name}
+        self.scores = softmax_scores(graph)
         self.padded = {node.outputs[0] for node in graph.nodes if node.op == PadV2.name}
         constants = (t.value for t in graph.tensors if t.dtype is DType.FLOAT32)
         self.has_masks = any(
@@ -192,7 +193,7 @@ class _StatisticsJob:
         low, high = float(values.min()), float(values.max())
         if np.isnan(low):
             raise not_a_number(sample, tensor, "NaN")
-        if high == inf or (low == -inf and not self.has_masks):
+        if high == inf or (low == -inf and not self.has_masks and tensor not in self.scores):
             raise not_a_number(sample, tensor, "infinity")
         unmasked = values
         if low < _MASKED:

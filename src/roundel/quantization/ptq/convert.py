@@ -74,7 +74,7 @@ def apply(
         ]
         rewriters = [
             QuantizingRewriter(
-                plan, *_interface(model, index, all_ranges, scheme), adjustments, constants
+                plan, *_interface(model, index, all_ranges, plan), adjustments, constants
             )
             for index, plan in enumerate(plans)
         ]
@@ -135,10 +135,10 @@ def _without_tanh(
 
 
 def _interface(
-    model: Model, index: int, ranges: Ranges, scheme: Scheme
+    model: Model, index: int, ranges: Ranges, plan: PrecisionPlan
 ) -> tuple[list[DType], list[DType]]:
     """Returns the types of a graph's inputs and outputs. A subgraph keeps its own."""
-    graph = model.graphs[index]
+    graph, scheme = model.graphs[index], plan.scheme
     called = {
         option(node, name)
         for other in model.graphs
@@ -170,6 +170,8 @@ def _interface(
                 target = tensor.dtype
             elif target not in LAYER_TYPES:
                 raise OptionError(f"the {side} {tensor} cannot become {target}")
+            elif not requested and tensor in plan.float_tensors:
+                target = DType.FLOAT32
             elif target is not DType.FLOAT32 and not can_be_quantized(tensor):
                 if requested and not index:
                     problem = f"the {side} {tensor} has no finite range, so cannot become {target}"

@@ -7,8 +7,7 @@ import numpy as np
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ops import declaration_of
-from roundel.ops.math.elementwise import Add, Mul, Sub
-from roundel.ops.nn.softmax import Softmax
+from roundel.ops.math.elementwise import Mul
 from roundel.ops.recurrent.lstm import SequenceLstm
 from roundel.ops.tensor.creation import ShapeQuery
 from roundel.ops.tensor.reshape_pad import PadV2
@@ -17,30 +16,31 @@ from roundel.quantization.calibration.ranges import HUGE, Range, Ranges, is_usab
 from roundel.quantization.editing import input_named
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.mixed_precision.precisions import FLOAT, Precision, usual_precision
-from roundel.quantization.node_traits import computes_values, copies_values, is_weighted
+from roundel.quantization.node_traits import (
+    carries_masks,
+    copies_values,
+    is_weighted,
+    softmax_scores,
+)
 from roundel.quantization.ptq import lstm
 from roundel.quantization.ptq.conventions import (
     TFLITE,
     convention_for,
 )
+from roundel.quantization.ptq.float_regions import FloatRegions
 from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.scheme import Scheme
 
 _F32 = DType.FLOAT32
 #: On the way to a SOFTMAX, this much is a mask: beside it, the true scores would share a step.
 _MASKING = 1000.0
+_MASKED = "a mask makes its range too wide for integers"
 
 
 def pads_with_lowest(node: Node) -> bool:
     """Whether it pads with -inf. That serves a MAX_POOL_2D, so the least stored value will do."""
     value = input_named(node, "value") if node.op == PadV2.name else None
     return bool(value and is_constant(value) and (value_of(value) < -HUGE).all())
-
-
-def _carries_masks(node: Node) -> bool:
-    """Whether an attention mask keeps its magnitude on the way through the node."""
-    is_arithmetic = declaration_of(node) in (Add, Sub, Mul)
-    return (is_arithmetic or not computes_values(node)) and not pads_with_lowest(node)
 
 
 def _without_padding(graph: Graph, ranges: Ranges) -> Ranges:
@@ -91,6 +91,9 @@ class PrecisionPlan:
         #: Why each node is float that was not asked to be.
         self.reasons: dict[Node, str] = {}
         self._masks, self._shape_tensors = self._find_masks(), self._find_shape_tensors()
+        regions = FloatRegions(graph, self.ranges, scheme)
+        #: The tensors that int8 cannot carry. An input or output among them stays float.
+        self.float_tensors = regions.tensors | (self._masks if scheme.is_automatic else set())
         for node in graph.nodes:
             if issubclass(declaration_of(node), ShapeQuery) or not floats_in(
                 (*node.operands, *node.outputs)
@@ -99,6 +102,8 @@ class PrecisionPlan:
             precision = overrides.get(node, usual_precision(scheme))
             if precision != FLOAT:
                 reason = refused.get(node) or next(self._obstacles(node, precision.dtype), None)
+                if precision.dtype is scheme.dtype and reason != _MASKED:
+                    reason = regions.reasons.get(node, reason)
                 if reason:
                     precision, self.reasons[node] = FLOAT, reason
             self.precisions[node] = precision
@@ -122,7 +127,7 @@ class PrecisionPlan:
         if not self._shape_tensors.isdisjoint(node.outputs):
             yield "it works out a shape, which must be exact"
         if not self._masks.isdisjoint((*node.operands, *node.outputs)):
-            yield "a mask makes its range too wide for integers"
+            yield _MASKED
         for tensor in floats_in((*node.operands, *node.outputs)):
             if tensor in state:
                 continue
@@ -137,12 +142,10 @@ class PrecisionPlan:
 
     def _find_masks(self) -> set[Tensor]:
         """Finds attention masks, by constants too, since calibration may see no masked value."""
-        nodes = list(filter(_carries_masks, self.graph.nodes))
-        scores = {node.operands[0] for node in self.graph.nodes if node.op == Softmax.name}
-        for node in reversed(nodes):
-            if not scores.isdisjoint(node.outputs):
-                scores.update(node.operands)
-        masks: set[Tensor] = set()
+        nodes = [n for n in self.graph.nodes if carries_masks(n) and not pads_with_lowest(n)]
+        scores = softmax_scores(self.graph)
+        inputs = scores.intersection(self.graph.inputs) if self.scheme.is_automatic else ()
+        masks = {t for t in inputs if self.ranges.get(t, (0, 0))[0] <= -_MASKING}
         for node in nodes:
             constants = filter(is_constant, floats_in(node.operands))
             sizes = [np.abs(value_of(tensor)).max(initial=0) for tensor in constants]

@@ -1,0 +1,201 @@
+"""Finds the regions of a graph whose values no single 8-bit scale can carry.
+
+They are joins of unlike ranges, whole numbers, and spectra before a logarithm. Each is found by a
+dataflow analysis over the graph and its calibrated ranges, so nothing has to be run.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import log
+
+from roundel.evaluation.part_tracing import data_dependent, mapped_operand, moved_operands
+from roundel.evaluation.parts import UNLIKE
+from roundel.ir import DType, Graph, Node, Tensor
+from roundel.ir.analysis import UseDef
+from roundel.ops import declaration_of
+from roundel.ops.core.traits import ActivationKind
+from roundel.ops.nn.matmul import BatchMatMul
+from roundel.quantization.calibration.ranges import Range, Ranges, is_usable
+from roundel.quantization.editing import input_named
+from roundel.quantization.floats import floats_in, is_constant, value_of
+from roundel.quantization.node_traits import is_weighted
+from roundel.quantization.ptq.qparams import extremes
+from roundel.quantization.scheme import Scheme
+
+#: A sum of products averages rounding errors, so features may differ by more than results may.
+_UNLIKE_FEATURES = 32.0
+#: Under a logarithm, the least of values that span this factor would be two steps from zero.
+_WIDE_RATIO = 128.0
+#: A spectrum comes from at most this many products: pre-emphasis, a transform and a filter bank.
+_SPECTRUM_LAYERS = 3
+_WHOLE = "it holds whole numbers, which must stay whole"
+_ROUNDING = ("FLOOR", "CEIL", "ROUND", "FLOOR_DIV")
+_MAGNITUDES = ("ABS", "COMPLEX_ABS", "POW", "SQUARE")
+
+
+class FloatRegions:
+    """The nodes that must compute in float, and the tensors that must be stored so."""
+
+    def __init__(self, graph: Graph, ranges: Ranges, scheme: Scheme) -> None:
+        """With a type named, only the assembly of outputs that are float anyway is kept."""
+        self.reasons: dict[Node, str] = {}
+        self.tensors: set[Tensor] = set()
+        has_float_outputs = scheme.to == "int8" and set(scheme.output_type) == {DType.FLOAT32}
+        if not (scheme.is_automatic or has_float_outputs):
+            return
+        self._graph, self._ranges, self._use_def = graph, ranges, UseDef.of(graph)
+        varying = data_dependent(graph)
+        self._moved = {node: floats_in(moved_operands(node, varying)) for node in graph.nodes}
+        #: The operands whose elements each node passes on, moved or mapped one by one.
+        self._carried = {
+            node: moved or floats_in(list(filter(None, [mapped_operand(node, varying)])))
+            for node, moved in self._moved.items()
+        }
+        self._varying, self._results = varying, self._sources_of(floats_in(graph.outputs))
+        joined = self._unlike_joins()
+        for tensor, reason in joined.items():
+            if scheme.is_automatic or tensor in self._results:
+                self._keep([tensor], reason)
+        self._keep(self._whole_results(), _WHOLE)
+        if scheme.is_automatic:
+            self._keep_decoding(self._results.intersection(joined))
+            self._keep(self._whole_inputs(), _WHOLE)
+            self._keep_spectra()
+
+    def _sources_of(self, tensors: Iterable[Tensor]) -> set[Tensor]:
+        """Returns the tensors, with all those whose elements are carried into them."""
+        found = set(tensors)
+        for node in reversed(self._graph.nodes):
+            if not found.isdisjoint(node.outputs):
+                found.update(self._carried[node])
+        return found
+
+    def _keep(self, tensors: Iterable[Tensor], reason: str) -> None:
+        """Keeps tensors in float, and so the nodes that write and read them."""
+        for tensor in floats_in(list(tensors)):
+            self.tensors.add(tensor)
+            nodes = (self._use_def.producers.get(tensor), *self._use_def.consumers(tensor))
+            for node in filter(None, nodes):
+                self.reasons.setdefault(node, reason)
+
+    def _unlike_joins(self) -> dict[Tensor, str]:
+        """Returns the tensors that hold values of unlike ranges, each with a description."""
+        joined: dict[Tensor, str] = {}
+        for node in self._graph.nodes:
+            inherited = (joined[tensor] for tensor in self._carried[node] if tensor in joined)
+            if reason := self._unlike(node) or next(inherited, None):
+                joined |= dict.fromkeys(node.outputs, reason)
+        return joined
+
+    def _unlike(self, node: Node) -> str | None:
+        """Describes the unlike ranges that the node joins, if it does."""
+        pieces = {tensor: self._range(tensor) for tensor in self._moved[node]}
+        if len(pieces) < 2 or not all(map(is_usable, pieces.values())):
+            return None
+        widths = {tensor: high - low for tensor, (low, high) in pieces.items()}
+        computed = [t for t, width in widths.items() if width and t in self._varying]
+        narrow = min(computed, key=widths.__getitem__, default=None)
+        wide = max(widths, key=widths.__getitem__)
+        limit = UNLIKE if node.outputs[0] in self._results else _UNLIKE_FEATURES
+        if narrow is None or widths[wide] < limit * widths[narrow]:
+            return None
+        return "values from {:.3g} to {:.3g} would share a scale with {:.3g} to {:.3g}".format(
+            *pieces[narrow], *pieces[wide]
+        )
+
+    def _range(self, tensor: Tensor) -> Range:
+        if is_constant(tensor):
+            low, high = (end.item() for end in extremes(value_of(tensor)))
+        else:
+            low, high = self._ranges.get(tensor, (0, 0))
+        return min(low, 0), max(high, 0)
+
+    def _keep_decoding(self, joined: set[Tensor]) -> None:
+        """Keeps the arithmetic between the last layers and a joined output in float as well.
+
+        It costs little. In int8, a box's width would be the difference of two coarse coordinates.
+        """
+        region = {node for node in self.reasons if not joined.isdisjoint(node.outputs)}
+        for node in reversed(self._graph.nodes):
+            readers = [reader for t in node.outputs for reader in self._use_def.consumers(t)]
+            is_single = is_weighted(node) and _output_channels(node) == 1
+            if readers and region.issuperset(readers) and (is_single or not _sums_products(node)):
+                region.add(node)
+                self.reasons.setdefault(node, "it decodes an output whose parts have unlike ranges")
+
+    def _whole_results(self) -> set[Tensor]:
+        """Returns the tensors that carry whole numbers to an output, such as class numbers."""
+        whole: set[Tensor] = set()
+        for node in self._graph.nodes:
+            operands = self._moved[node] or [t for t in node.operands if t in self._varying]
+            is_cast = node.op == "CAST" and _is_integer(node.operands[0])
+            is_exact = self._moved[node] or node.op in ("ADD", "SUB", "MUL", "FLOOR_MOD")
+            if is_cast or node.op in _ROUNDING or (is_exact and self._all_whole(operands, whole)):
+                whole.update(floats_in(node.outputs))
+        needed = whole & self._results
+        for node in reversed(self._graph.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(whole.intersection(node.operands))
+        for node in self._graph.nodes:
+            if not needed.isdisjoint(self._moved[node]):
+                needed.update(self._results.intersection(node.outputs))
+        return needed & self._varying
+
+    def _whole_inputs(self) -> set[Tensor]:
+        """Returns the tensors between a float input and its cast to integers, as of token IDs."""
+        needed: set[Tensor] = set()
+        for node in self._graph.nodes:
+            if node.op == "CAST" and _is_integer(node.outputs[0]):
+                sources = self._sources_of(node.operands)
+                if not sources.isdisjoint(self._graph.inputs):
+                    needed.update(sources)
+        return needed & self._varying
+
+    def _all_whole(self, operands: Sequence[Tensor], whole: set[Tensor]) -> bool:
+        varying = self._varying.intersection(operands)
+        return bool(varying) and varying <= whole
+
+    def _keep_spectra(self) -> None:
+        for node in self._graph.nodes:
+            if node.op != "LOG":
+                continue
+            high, least_log = self._range(node.operands[0])[1], self._range(node.outputs[0])[0]
+            if high > 0 and log(high) - least_log >= log(_WIDE_RATIO):
+                path = dict(self._before(node, _SPECTRUM_LAYERS))
+                if not any(map(_takes_magnitude, filter(None, path.values()))):
+                    path = dict(self._before(node, 0))
+                self._keep(path, "its range before a logarithm is too wide for integers")
+
+    def _before(self, logarithm: Node, layers: int) -> Iterator[tuple[Tensor, Node | None]]:
+        """Yields the tensors before a node with their producers, through so many layers.
+
+        It stops at an exponential, whose input is on a logarithmic scale again.
+        """
+        left = dict.fromkeys(logarithm.operands, layers)
+        for node in reversed(self._graph.nodes):
+            reached = [tensor for tensor in node.outputs if tensor in left]
+            remaining = max((left[t] for t in reached), default=-1) - _sums_products(node)
+            if remaining < 0:
+                continue
+            yield from ((tensor, node) for tensor in reached)
+            kind = declaration_of(node).activation_kind
+            if node.op != "EXP" and kind in (None, ActivationKind.RECTIFIER):
+                for tensor in self._varying.intersection(node.operands):
+                    left[tensor] = max(left.get(tensor, 0), remaining)
+        yield from ((tensor, None) for tensor in self._graph.inputs if tensor in left)
+
+
+def _sums_products(node: Node) -> bool:
+    return is_weighted(node) or node.op == BatchMatMul.name
+
+
+def _output_channels(node: Node) -> object:
+    weights = input_named(node, "weights")
+    return weights and weights.shape[declaration_of(node).weight_channel_axis or 0]
+
+
+def _takes_magnitude(node: Node) -> bool:
+    return node.op in _MAGNITUDES or (node.op == "MUL" and len(set(node.operands)) == 1)
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return tensor.dtype.numpy.kind in "iu"
