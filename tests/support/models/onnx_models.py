@@ -12,7 +12,7 @@ SCALING = "g (float[4] x) => (float[4] y) { y = Mul(x, w) }"
 def write_onnx(path, text, opset=20, **weights):
     """`text` is a graph in ONNX's own syntax, with any functions after it."""
     onnx = package("onnx")
-    header = f'<ir_version: 9, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
+    header = f'<ir_version: 9, opset_import: ["": {opset}, "local": 1]>'
     model = package("onnx.parser").parse_model(header + text)
     for name, array in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
