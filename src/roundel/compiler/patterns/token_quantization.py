@@ -28,9 +28,8 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.nn.layer_operands import LayerOperands, plain_bias
 from roundel.kernels.lowering.registry import LoweringContext, always, expression_of, lowers
 from roundel.kernels.map import Map
-from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer
-from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.rowwise.hadamard import RotateRows
+from roundel.kernels.rowwise.means import RowMeans
 from roundel.kernels.view import View, require_static
 from roundel.lang import U8
 from roundel.lang.targets import Target
@@ -166,10 +165,10 @@ class _RowLowering:
         if isinstance(op, Reshaping):
             result = operands[0]
         elif isinstance(op, Mean):
-            result = self._row_mean(self.stored(operands[0]), RESULT, RESULT)
+            result = self._row_mean(operands[0], RESULT)
         elif isinstance(op, RmsNorm):
-            x, gamma = self.stored(operands[0]), operands[1]
-            factor = self._row_mean(x, square(RESULT), rsqrt(add(RESULT, op.epsilon)))
+            x, gamma = operands
+            factor = self._row_mean(square(x), rsqrt(add(RESULT, op.epsilon)))
             result = multiply(multiply(x, factor), gamma)
         elif isinstance(op, Gelu) and not op.approximate and not self.kept:
             result = coarse_gelu(*operands)
@@ -197,9 +196,9 @@ class _RowLowering:
         self.temporaries.append(View.scratch(DType.FLOAT32, (self.rows, width)))
         return self.temporaries[-1]
 
-    def _row_mean(self, x: View, term: Expression, finish: Expression) -> View:
-        means, reducer = self._temporary(1), Reducer(ReduceOp.SUM, term, Average.REAL)
-        self.passes.append(Reduce(x.sliced(1, 0, 1), x.at(0), Epilogue(means, finish), reducer))
+    def _row_mean(self, term: Expression, finish: Expression) -> View:
+        means = self._temporary(1)
+        self.passes.append(RowMeans.of(term, self.width, Epilogue(means, finish)))
         return means
 
 
@@ -211,9 +210,11 @@ def quantize_tokens(op: QuantizeTokens, context: LoweringContext) -> list[Kernel
             rows.rotate(rotation)
         else:
             rows.add(part)
-    x, result = rows.stored(rows.expression(op.x)), op.quantized(context)
+    x = rows.stored(rows.expression(op.x))
+    # A rotation's sums already differ from the reference's in their last bits.
+    options = {"asymmetric": op.asymmetric, "is_exact": rotation is None}
     return [
-        result.filled(context.target, x, rows.passes, rows.temporaries, asymmetric=op.asymmetric)
+        op.quantized(context).filled(context.target, x, rows.passes, rows.temporaries, **options)
     ]
 
 

@@ -80,15 +80,17 @@ class DynamicQuantized(NamedTuple):
         temporaries: Sequence[View] = (),
         *,
         asymmetric: bool,
+        is_exact: bool = True,
     ) -> Kernel:
         """Returns the kernel that quantizes the matrix `x`, after any passes that compute it."""
         rows, width = x.shape
         factors = View.scratch(DType.FLOAT32, (rows, 2))
         per_row = map_views((self.scales, self.zero_points), lambda v: v.restrided([rows], [1]))
+        values = self.values.restrided(x.shape, (width, 1))
         passes = [
             *before,
             FindRowScales(x, *per_row, factors, asymmetric),
-            RoundRows(x, factors, self.values.restrided(x.shape, (width, 1)), asymmetric),
+            RoundRows(x, factors, values, asymmetric, is_exact),
         ]
         return RowPasses.of(target, passes, [*temporaries, factors], width)
 

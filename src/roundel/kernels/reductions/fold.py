@@ -1,6 +1,6 @@
 """Defines the reduction operators that reductions, pooling and softmax share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from math import inf
@@ -42,6 +42,12 @@ class ReduceOp(Enum):
             return a * b
         isa = a.builder.isa if isinstance(a.builder, KernelBuilder) else PORTABLE
         return isa.extreme(a, b, greater=self is ReduceOp.MAX)
+
+    def pairwise(self, values: Sequence[Value]) -> Value:
+        """Combines values as a tree, which keeps the chain of dependent instructions short."""
+        if half := len(values) // 2:
+            return self.combine(self.pairwise(values[:half]), self.pairwise(values[half:]))
+        return values[0]
 
     def across_lanes(self, vector: Value) -> Value:
         """Reduces a vector horizontally, to a scalar."""

@@ -18,7 +18,7 @@ from roundel.lang import Index, Pointer, Value
 
 #: This many vectors hide the latency of a long expression, such as GELU.
 _INTERLEAVED = 8
-#: It is more than a band of rows.
+#: This is about one band of rows.
 _PREFETCH_BYTES = 16 << 10
 
 

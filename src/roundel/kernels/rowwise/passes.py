@@ -15,8 +15,6 @@ from roundel.lang import minimum
 from roundel.lang.targets import Target
 
 _MAX_BAND = 8
-#: A band of floats takes this share of the cache, since passes read and write several arrays.
-_CACHE_SHARE = 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,8 @@ class RowPasses(Kernel):
         cls, target: Target, passes: Sequence[Kernel], temporaries: Sequence[View], width: Dim
     ) -> "RowPasses":
         """Fuses passes over rows of `width` floats. Nothing else may read the `temporaries`."""
-        fitting = target.options.cache_bytes // _CACHE_SHARE // max(4 * size_hint(width), 1)
+        # A pass reads one band of floats and writes another.
+        fitting = target.options.cache_bytes // 2 // max(4 * size_hint(width), 1)
         band = 1 if target.options.minimize_ram else min(max(fitting, 1), _MAX_BAND)
         buffers = {
             view.buffer: Tensor("", view.dtype, (band, require_static(view.shape[1])))

@@ -4,19 +4,20 @@ One pass finds the ranges and another rounds. Their float32 operations are those
 `ops.numerics.hybrid`, so that both choose the same integers.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
 from roundel.ir import Dim
 from roundel.kernels.arithmetic.formulas import ALMOST_HALF, add_rounding_half, clamp
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
-from roundel.kernels.expression import RESULT, Expression
+from roundel.kernels.expression import RESULT
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.ragged_rows import sweep_blocks
 from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, U32, Index, Value, maximum, minimum, select
-from roundel.lang.libm.float_bits import times_sign_of
+from roundel.lang.libm.float_bits import ROUNDER, rounded_integer, times_sign_of
 
 _SIGN_BIT = 2**31
 
@@ -51,7 +52,9 @@ class FindRowScales(Kernel):
                 (first + n).load(min(length - n, lanes), lanes) for n in range(0, length, lanes)
             ]
             for extreme, kind in ((lows, U32), (highs, I32)):
-                extreme.value = _greatest([*(x.bitcast(kind) for x in parts), extreme.value])
+                extreme.value = ReduceOp.MAX.pairwise(
+                    [extreme.value, *(x.bitcast(kind) for x in parts)]
+                )
         least, greatest = (ReduceOp.MAX.across_lanes(v.value).bitcast(F32) for v in (lows, highs))
         return least, greatest
 
@@ -83,6 +86,8 @@ class RoundRows(Kernel):
     #: Bytes keep the row's zero point, and int16 have it subtracted.
     values: View
     asymmetric: bool
+    #: If not, a fused multiply-add does the rounding, which may differ for a value near a tie.
+    is_exact: bool = True
 
     @property
     def rows(self) -> Dim:
@@ -90,48 +95,49 @@ class RoundRows(Kernel):
 
     def emit(self, builder: KernelBuilder) -> None:
         with builder.loop(builder.start, builder.stop) as row:
-            inverse, zero_point = (builder.pointer(self.factors, [row, n]).load() for n in (0, 1))
-            if builder.isa.lanes == 1:
-                self._round(builder, row, inverse, zero_point, is_finite=False)
-                return
-            # Only a row of zeros, or one with an infinity or a NaN, needs guarding against NaN.
-            with builder.when((inverse > 0.0) & (inverse < inf)):
-                self._round(builder, row, inverse, zero_point, is_finite=True)
-            with builder.otherwise():
-                self._round(builder, row, inverse, zero_point, is_finite=False)
+            self._emit_row(builder, row)
+
+    def _emit_row(self, builder: KernelBuilder, row: Index) -> None:
+        inverse, zero_point = (builder.pointer(self.factors, [row, n]).load() for n in (0, 1))
+        shifted_zero_point = zero_point + ROUNDER
+
+        def scaled(x: Value) -> Value:
+            return x * inverse + zero_point if self.asymmetric else x * inverse
+
+        def round_any(x: Value) -> Value:
+            return _rounded(scaled(x), -128 if self.asymmetric else -127)
+
+        def round_finite(x: Value) -> Value:
+            if not self.is_exact:
+                return rounded_integer(x.muladd(inverse, shifted_zero_point))
+            x = scaled(x)
+            return (x + times_sign_of(builder.constant(x.type, ALMOST_HALF), x)).to(I32)
+
+        offset = zero_point.to(I32)
+        if builder.isa.lanes == 1:
+            self._round(builder, row, round_any, offset)
+            return
+        # Only a row of zeros, or one with an infinity or a NaN, needs guarding against NaN.
+        with builder.when((inverse > 0.0) & (inverse < inf)):
+            self._round(builder, row, round_finite, offset)
+        with builder.otherwise():
+            self._round(builder, row, round_any, offset)
 
     def _round(
-        self,
-        builder: KernelBuilder,
-        row: Index,
-        inverse: Value,
-        zero_point: Value,
-        *,
-        is_finite: bool,
+        self, builder: KernelBuilder, row: Index, rounded: Callable[[Value], Value], offset: Value
     ) -> None:
-        least = -128 if self.asymmetric else -127
-        subtracted = zero_point.to(I32) if self.values.element.bits > 8 else None
-        # Packing into bytes saturates, so this clamp costs no instruction of its own.
-        stored: Expression = clamp(RESULT, -128, 127) if subtracted is None else RESULT
+        # Packing into bytes saturates, so their clamp costs no instruction of its own.
+        is_narrow = self.values.element.bits == 8
+        epilogue = Epilogue(self.values, clamp(RESULT, -128, 127) if is_narrow else RESULT)
         width, lanes = builder.size(self.x.shape[1]), builder.isa.lanes
         for column, blocks in sweep_blocks(builder, width, lanes, [self.x]):
             first, vectors = builder.pointer(self.x, [row, column]), []
             for block in blocks:
-                x = (first + block.start).load(block.length, block.lanes, block.limit) * inverse
-                x = x + zero_point if self.asymmetric else x
-                if is_finite:
-                    x = x if subtracted is None else minimum(maximum(x, -128.0), 127.0)
-                    x = (x + times_sign_of(builder.constant(x.type, ALMOST_HALF), x)).to(I32)
-                else:
-                    x = _rounded(x, least)
-                vectors.append(OutputVector((), block, x if subtracted is None else x - subtracted))
-            EpilogueWriter(builder, Epilogue(self.values, stored), [row, column]).write(vectors)
-
-
-def _greatest(values: list[Value]) -> Value:
-    """Takes the maximum as a tree, which keeps the chain of dependent instructions short."""
-    half = len(values) // 2
-    return maximum(_greatest(values[:half]), _greatest(values[half:])) if half else values[0]
+                values = rounded((first + block.start).load(block.length, block.lanes, block.limit))
+                if not is_narrow:
+                    values = minimum(maximum(values, -128), 127) - offset
+                vectors.append(OutputVector((), block, values))
+            EpilogueWriter(builder, epilogue, [row, column]).write(vectors)
 
 
 def _rounded(x: Value, least: int) -> Value:
