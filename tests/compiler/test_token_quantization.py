@@ -14,6 +14,7 @@ from roundel.runtime.session import Session
 from tests.support.engines import HOST_TARGETS, assert_agree, assert_native_agrees, interpret
 from tests.support.firmware import assert_exports_agree
 from tests.support.sketch import F32, I8, Sketch
+from tests.support.standalone import ARM_CPUS, run_as_c, run_on_emulated_arm
 
 BEST = HOST_TARGETS[:1]
 
@@ -84,7 +85,15 @@ def test_a_block_on_each_target(target):
 
 
 def test_a_block_in_c():
-    assert_exports_agree([block()], "portable")
+    case = block()
+    assert_exports_agree([case], "portable")
+    assert_tokens_agree(run_as_c(*case, BEST[0]), interpret(*case))
+
+
+@pytest.mark.parametrize("target", ARM_CPUS)
+def test_a_block_on_emulated_arm(target):
+    case = block(64, 64)
+    assert_tokens_agree(run_on_emulated_arm(*case, target, "llvm"), interpret(*case))
 
 
 def test_any_number_of_tokens_on_any_number_of_threads():
