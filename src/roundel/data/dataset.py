@@ -24,6 +24,9 @@ class Sample(NamedTuple):
     labels: tuple[int, ...] = ()
     #: The raw label array, whether or not it holds classes.
     target: Array | None = None
+    #: For a model with several signatures, a call of each in order: its key and its inputs. The
+    #: main graph's inputs are `arrays`, and None here.
+    calls: tuple[tuple[str, tuple[Array, ...] | None], ...] = ()
 
 
 class Dataset:

@@ -22,6 +22,11 @@ class VarHandle(Operator):
     litert = Support()
     tflite_micro = Support()
 
+    @property
+    def key(self) -> str:
+        """The name that identifies the variable in every graph."""
+        return repr((self.container, self.shared_name or self.output.name))
+
     def check(self) -> None:
         raise UnsupportedError("whose handle is passed on, not just read and assigned")
 

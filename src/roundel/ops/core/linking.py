@@ -113,7 +113,7 @@ def _resources(model: Model) -> dict[Tensor, Tensor]:
         if node.op == VarHandle.name:
             with located(node):
                 handle = VarHandle(node)
-            keys[handle.output] = repr((handle.container, handle.shared_name or handle.output.name))
+            keys[handle.output] = handle.key
     values: dict[str, list[Tensor]] = {}
     for node in nodes:
         first_input = next(iter(node.operands), None)
