@@ -271,7 +271,7 @@ def test_other_recurrent_layers_stay_float(s, to):
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-def test_a_loop_keeps_its_float_interface(calibrated):
+def test_a_loop_variable_that_lacks_a_range_stays_float(calibrated):
     inputs = [np.array(0, np.int32), np.float32([[1, -2, 3, 0.5]])]
     model = counted(3, inputs[1:], lambda s, x: [s.add("TANH", dense(s, x, 4))])
     ranges = ranges_of(model, [inputs])
@@ -293,7 +293,7 @@ def test_variables_signatures_and_metadata_carry_over():
     assert [signature.key for signature in result.signatures] == ["add", "peek"]
     session = Session(result, engine="reference", float_io=True)
     session.run(x)
-    np.testing.assert_allclose(session.run(x)[0], [11, 20], atol=0.1)
+    np.testing.assert_allclose(session.run(x)[0], [11, 22], atol=0.1)
     assert dict(result.signatures[0].outputs)["new"] is result.main.outputs[1]
 
 

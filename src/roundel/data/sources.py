@@ -124,7 +124,7 @@ class _SourceOpener:
         if not (self.data.resize and (pictures := self._image_splitter(record))):
             yield record
             return
-        for name, (batch,), _, target in pictures.samples():
+        for name, (batch,), _, target, _ in pictures.samples():
             with located(name):
                 pixels = fit_image(DecodedImage.of(batch[0]), self.ports[0], self.data.resize)
             yield SampleRecord(name, [pixels], target, image_types=["uint8"])

@@ -1,4 +1,4 @@
-"""Answers questions about a model's graphs: which node runs which, and what variables they share."""
+"""Answers questions about a model's graphs: which node runs which, and what they share."""
 
 from collections.abc import Iterable, Iterator
 

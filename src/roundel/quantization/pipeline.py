@@ -13,13 +13,13 @@ from roundel.data import Data, Dataset, open_data
 from roundel.data.request import RandomSource
 from roundel.errors import OptionError
 from roundel.evaluation.comparison import Comparison, compare
-from roundel.evaluation.probe import ActivationProbe
+from roundel.evaluation.probe import ActivationProbe, activations
 from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import Model
 from roundel.progress import Progress, Stages, stages_of
-from roundel.quantization.calibration.collect import Calibration, calibrate, float_activations
+from roundel.quantization.calibration.collect import Calibration, calibrate
 from roundel.quantization.calibration.ranges import recorded_ranges, with_recorded_ranges
-from roundel.quantization.floats import to_float
+from roundel.quantization.floats import floats_in, to_float
 from roundel.quantization.mixed_precision.bisection import bisect_depth
 from roundel.quantization.mixed_precision.naming import rename_layers, with_distinct_names
 from roundel.quantization.mixed_precision.patterns import with_patterns
@@ -135,7 +135,7 @@ def _fall_back(
 
 
 def _has_ranges(model: Model) -> bool:
-    tensors = float_activations(model)
+    tensors = floats_in(activations(model.main))
     return bool(tensors) and recorded_ranges(model).keys() >= set(tensors)
 
 

@@ -130,7 +130,8 @@ class Fill(DataMovement):
     shape_inputs = ("dims",)
     rescales = True
     value_flow = ValueFlow.COMPUTED
-    quantized_forms = Forms.ONE
+    quantized_forms = Forms.INT8 | Forms.ONE
+    tflite_scale = ScaleRule.FROM_OUTPUT
     litert = Support(indices="int64")
     tflite_micro = Support("float32 8 int32", indices="int64")
 

@@ -1,4 +1,4 @@
-"""Runs a float model on samples, and finds a range for each activation of its main graph."""
+"""Runs a float model on samples, and finds a range for each activation that it computes."""
 
 from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import Executor
@@ -13,7 +13,7 @@ from roundel.data import Dataset, Sample
 from roundel.errors import OptionError
 from roundel.evaluation.map_reduce import map_merge
 from roundel.evaluation.probe import ActivationProbe, activations
-from roundel.ir import Array, DType, Model, Tensor
+from roundel.ir import Array, DType, Graph, Model, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ops import declaration_of
 from roundel.ops.nn.matmul import BatchMatMul
@@ -30,7 +30,9 @@ from roundel.quantization.calibration.statistics import (
     levels_of,
     not_a_number,
 )
+from roundel.quantization.floats import floats_in
 from roundel.quantization.node_traits import is_weighted, softmax_scores
+from roundel.quantization.subgraphs.observed import float_activations
 
 ONE_METHODS = ("percentile", "moving_average")
 METHODS = ("histogram", "minmax", *ONE_METHODS)
@@ -91,10 +93,6 @@ def calibrate(
     return RangeObserver(model, data, calibration, executor, progress).ranges()
 
 
-def float_activations(model: Model) -> list[Tensor]:
-    return [tensor for tensor in activations(model.main) if tensor.dtype is DType.FLOAT32]
-
-
 class RangeObserver:
     """Observes the activations in one pass over the samples, and gives ranges for any precision."""
 
@@ -106,21 +104,25 @@ class RangeObserver:
         executor: Executor | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._outputs, self._use_def = set(model.main.outputs), UseDef.of(model.main)
-        self.probe = ActivationProbe(model, float_activations(model))
+        self._outputs = {tensor for graph in model.graphs for tensor in graph.outputs}
+        self._use_def = UseDef((n for graph in model.graphs for n in graph.nodes), self._outputs)
+        # ONE calibrates only the main graph.
+        is_one = calibration.method in ONE_METHODS
+        probed = floats_in(activations(model.main)) if is_one else float_activations(model, data)
+        self.probe = ActivationProbe(model, probed)
         self._fixed: dict[Tensor, Range] = {}
         self._observed: dict[Tensor, Statistics] = {}
         self._chosen = cache(self._choose)
         tensors = self.probe.tensors
         if not tensors:
             return
-        if calibration.method in ONE_METHODS:
+        if is_one:
             chunks = percentile.sample_extremes(self.probe, data, executor, progress)
             self._fixed = dict(zip(tensors, calibration.one_ranges(chunks), strict=True))
             return
         job = _StatisticsJob(self.probe, model, histograms=calibration.method == "histogram")
         found = map_merge(job, add_each, data, executor, progress, self.probe.chunk_size)
-        observed = dict(zip(tensors, found, strict=True))
+        observed = {t: own for t, own in zip(tensors, found, strict=True) if own.samples}
         if calibration.method == "minmax":
             self._fixed = {tensor: (own.low, own.high) for tensor, own in observed.items()}
         else:
@@ -170,8 +172,8 @@ class RangeObserver:
 class _StatisticsJob:
     def __init__(self, probe: ActivationProbe, model: Model, *, histograms: bool) -> None:
         self.probe, self.histograms = probe, histograms
-        graph = model.main
-        self.inputs = set(graph.inputs)
+        self.inputs = set(model.main.inputs)
+        graph = Graph((), (), tuple(node for graph in model.graphs for node in graph.nodes))
         self.logits = {node.inputs[0] for node in graph.nodes if node.op == Softmax.name}
         self.scores = softmax_scores(graph)
         self.padded = {node.outputs[0] for node in graph.nodes if node.op == PadV2.name}
@@ -189,6 +191,9 @@ class _StatisticsJob:
         return total
 
     def _statistics(self, sample: Sample, tensor: Tensor, values: Array) -> Statistics:
+        if not values.size and tensor in self.probe.inner:
+            # Its subgraph did not run.
+            return Statistics(0, inf, -inf, 0, 0, Histogram.of(values), None, inf)
         values = np.asarray(values if values.size else [0], np.float32)
         low, high = float(values.min()), float(values.max())
         if np.isnan(low):

@@ -38,6 +38,8 @@ class Moments:
     drift_squared: Array
 
     def __add__(self, other: "Moments") -> "Moments":
+        if not (self.count and other.count):
+            return self if self.count else other
         return Moments(
             self.patches,
             self.count + other.count,
@@ -46,6 +48,10 @@ class Moments:
             self.drift + other.drift,
             self.drift_squared + other.drift_squared,
         )
+
+
+#: Those of a layer that did not run.
+_NO_MOMENTS = Moments(Patches("", ()), 0, *[np.zeros(0)] * 4)
 
 
 def measure_moments(
@@ -123,6 +129,8 @@ class _MomentsJob:
             generator = np.random.default_rng([crc32(array.tobytes()) for array in values[:1]])
             for number, layer_input in enumerate(self.layer_inputs):
                 x = values[layer_input.index]
+                if not x.size:
+                    continue
                 if number not in layouts:
                     layouts[number] = Patches.of(layer_input.node, x.shape[-1] if x.ndim else 1)
                 expect_finite(sample, self.probe.tensors[layer_input.index], x)
@@ -131,6 +139,6 @@ class _MomentsJob:
                 )
         with np.errstate(over="ignore", invalid="ignore"):
             return [
-                layer_input.moments(layouts[n], sampled[n])
+                layer_input.moments(layouts[n], sampled[n]) if sampled[n] else _NO_MOMENTS
                 for n, layer_input in enumerate(self.layer_inputs)
             ]

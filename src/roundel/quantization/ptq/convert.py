@@ -20,6 +20,9 @@ from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.ptq.rewriter import QuantizingRewriter
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer, hybrid_layers
 from roundel.quantization.scheme import LAYER_TYPES, Scheme
+from roundel.quantization.subgraphs.boundaries import Boundaries, cell_precisions
+from roundel.quantization.subgraphs.cells import Cells
+from roundel.quantization.subgraphs.junctions import loop_control, with_subgraphs
 
 #: A tanh is within half an output step of ±1 beyond the atanh of this, by the width of a step.
 _FLAT_TANH = {1: 1 - 2.0**-8, 2: 1 - 2.0**-16}
@@ -65,16 +68,32 @@ def apply(
     graphs = [
         _without_tanh(graph, all_ranges, overrides, origins, scheme) for graph in model.graphs
     ]
-    refused: dict[Node, str] = {}
+    split = replace(model, graphs=tuple(graphs))
+    # Training has chosen the scales, and with them the types.
+    cells = Cells(split, wanted=scheme.dtype is DType.INT8 and not trained_qparams)
+    overrides = cell_precisions(cells, scheme) | with_subgraphs(split, overrides)
+    refused = loop_control(split)
     while True:
         constants = QuantizedConstants(model, save_min_max=scheme.save_min_max)
+        pinned = dict(trained_qparams)
         plans = [
-            PrecisionPlan(graph, all_ranges, scheme, overrides, refused, trained_qparams)
+            PrecisionPlan(graph, all_ranges, scheme, overrides, refused, pinned, cells)
             for graph in graphs
         ]
+        precisions = {node: found for plan in plans for node, found in plan.precisions.items()}
+        boundaries = Boundaries(cells, precisions, all_ranges, scheme)
+        if floats := {n: why for n, why in boundaries.float_nodes().items() if n not in precisions}:
+            refused |= floats
+            continue
+        pinned |= boundaries.pinned
         rewriters = [
             QuantizingRewriter(
-                plan, *_interface(model, index, all_ranges, plan), adjustments, constants
+                plan,
+                *_interface(model, index, all_ranges, plan, boundaries),
+                adjustments,
+                constants,
+                boundaries,
+                index,
             )
             for index, plan in enumerate(plans)
         ]
@@ -135,10 +154,12 @@ def _without_tanh(
 
 
 def _interface(
-    model: Model, index: int, ranges: Ranges, plan: PrecisionPlan
+    model: Model, index: int, ranges: Ranges, plan: PrecisionPlan, boundaries: Boundaries
 ) -> tuple[list[DType], list[DType]]:
-    """Returns the types of a graph's inputs and outputs. A subgraph keeps its own."""
+    """Returns the types of a graph's inputs and outputs. A subgraph's are its junctions'."""
     graph, scheme = model.graphs[index], plan.scheme
+    if index in (junctions := boundaries.junctions).inputs:
+        return boundaries.types(junctions.inputs[index]), boundaries.types(junctions.outputs[index])
     called = {
         option(node, name)
         for other in model.graphs
@@ -165,7 +186,8 @@ def _interface(
             )
         chosen = []
         for number, tensor in enumerate(tensors):
-            target = requested[number % len(requested)] if requested else scheme.dtype
+            usual = boundaries.port_type(tensor) or scheme.dtype
+            target = requested[number % len(requested)] if requested else usual
             if tensor.dtype is not DType.FLOAT32:
                 target = tensor.dtype
             elif target not in LAYER_TYPES:

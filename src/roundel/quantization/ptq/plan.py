@@ -30,6 +30,7 @@ from roundel.quantization.ptq.conventions import (
 from roundel.quantization.ptq.float_regions import FloatRegions
 from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.scheme import Scheme
+from roundel.quantization.subgraphs.cells import LITERT_INT16, Cells
 
 _F32 = DType.FLOAT32
 #: On the way to a SOFTMAX, this much is a mask: beside it, the true scores would share a step.
@@ -82,10 +83,12 @@ class PrecisionPlan:
         overrides: Mapping[Node, Precision],
         refused: Mapping[Node, str],
         trained_qparams: Mapping[Tensor, QParams],
+        cells: Cells,
     ) -> None:
         """`refused` holds the nodes that an earlier plan gave scales that they cannot have."""
         self.use_def = UseDef.of(graph)
         self.graph, self.scheme, self.trained_qparams = graph, scheme, trained_qparams
+        self._cells = cells
         self.ranges = _without_padding(graph, ranges)
         self.precisions: dict[Node, Precision] = {}
         #: Why each node is float that was not asked to be.
@@ -100,6 +103,9 @@ class PrecisionPlan:
             ):
                 continue
             precision = overrides.get(node, usual_precision(scheme))
+            if precision != FLOAT and node in cells.junctions.operands and node not in refused:
+                # It only passes values on, in the types that `Boundaries` gives them.
+                continue
             if precision != FLOAT:
                 reason = refused.get(node) or next(self._obstacles(node, precision.dtype), None)
                 if precision.dtype is scheme.dtype and reason != _MASKED:
@@ -111,7 +117,8 @@ class PrecisionPlan:
 
     def _obstacles(self, node: Node, dtype: DType) -> Iterator[str]:
         convention = convention_for(dtype, self.scheme)
-        if not convention.runs(declaration_of(node), dtype):
+        moves_state = node in self._cells.nodes and node.op in LITERT_INT16 and dtype is DType.INT16
+        if not convention.runs(declaration_of(node), dtype) and not moves_state:
             yield f"{convention.name} has no {dtype} form of it"
         if is_weighted(node) and (reason := weights_obstacle(node)):
             yield reason

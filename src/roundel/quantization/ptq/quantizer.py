@@ -16,7 +16,7 @@ from roundel.data import Dataset
 from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import DType, Graph, Model, Tensor
 from roundel.progress import Stages
-from roundel.quantization.calibration.collect import RangeObserver, float_activations
+from roundel.quantization.calibration.collect import RangeObserver
 from roundel.quantization.calibration.moments import Moments, measure_moments
 from roundel.quantization.calibration.ranges import Ranges
 from roundel.quantization.editing import input_named, with_constants
@@ -26,6 +26,9 @@ from roundel.quantization.ptq.bias_correction import clip_weights, refine_layer
 from roundel.quantization.ptq.convert import ConvertedModel, apply
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer, quantize_dequantize_weights
 from roundel.quantization.scheme import Scheme
+from roundel.quantization.subgraphs.boundaries import cell_precisions
+from roundel.quantization.subgraphs.cells import Cells
+from roundel.quantization.subgraphs.observed import float_activations
 
 _MAX_MOMENT_SAMPLES = 1024
 
@@ -95,10 +98,12 @@ class Quantizer:
             return {}
         graph, named = self.model.main, named_layers(self.model, scheme)
         narrow = {t for t, dtype in interface_types(graph, scheme) if dtype.numpy.itemsize == 1}
-        for node in graph.nodes:
+        cells = Cells(self.model, wanted=scheme.dtype is DType.INT8)
+        named = cell_precisions(cells, scheme) | named
+        for node in (node for graph in self.model.graphs for node in graph.nodes):
             dtype = named[node].dtype if node in named else scheme.dtype
             narrow.update((*node.operands, *node.outputs) if dtype.numpy.itemsize == 1 else ())
-        return self._observer.ranges(set(self._observer.probe.tensors) - narrow)
+        return self._observer.ranges(set(self._observer.probe.tensors) - narrow | cells.tensors)
 
     @cached_property
     def _moments(self) -> dict[Tensor, Moments]:
@@ -112,7 +117,7 @@ class Quantizer:
         else:
             inputs = {input_named(layer.node, "x") for layer in layers.values()}
             probe = ActivationProbe(
-                self.model, [t for t in float_activations(self.model) if t in inputs]
+                self.model, [t for t in float_activations(self.model, self.data) if t in inputs]
             )
         data, progress = self.data.spread(_MAX_MOMENT_SAMPLES), self._stages(0.45, 0.7)
         return measure_moments(probe, list(layers.values()), data, self.executor, progress)

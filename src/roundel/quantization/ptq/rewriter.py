@@ -24,6 +24,8 @@ from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.ptq.scale_limits import scale_problem
 from roundel.quantization.ptq.scale_propagation import ScalePropagation, shares_its_scale
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer
+from roundel.quantization.subgraphs.boundaries import Boundaries
+from roundel.quantization.subgraphs.junctions import Junction
 
 _F32 = DType.FLOAT32
 
@@ -36,11 +38,18 @@ class QuantizingRewriter:
         output_types: Sequence[DType],
         adjustments: Mapping[Tensor, Adjustment],
         constants: QuantizedConstants,
+        boundaries: Boundaries,
+        index: int,
     ) -> None:
+        """`index` is the graph's number in the model."""
+        self._boundaries, self._index = boundaries, index
         self._plan, self._adjustments, self._constants = plan, adjustments, constants
         self._storage_types = dict(zip(plan.graph.inputs, input_types, strict=True))
         for node, precision in plan.precisions.items():
             self._storage_types |= dict.fromkeys(floats_in(node.outputs), precision.dtype)
+        for node in filter(boundaries.junctions.results.__contains__, plan.graph.nodes):
+            types = boundaries.types(boundaries.junctions.results[node])
+            self._storage_types |= zip(node.outputs, types, strict=True)
         self._outputs = list(zip(plan.graph.outputs, output_types, strict=True))
         self._ranges = ScalePropagation(plan, self._storage_types, self._outputs)
         self._nodes: list[Node] = []
@@ -56,7 +65,11 @@ class QuantizingRewriter:
         inputs = tuple(map(self._define, graph.inputs))
         for node in graph.nodes:
             precision = self._plan.precisions.get(node)
-            if precision is None:
+            if precision is None and node in self._boundaries.junctions.operands:
+                passed = self._passed_on(node.operands, self._boundaries.junctions.operands[node])
+                outputs = tuple(map(self._define, node.outputs))
+                rewritten = replace(node, inputs=passed, outputs=outputs)
+            elif precision is None:
                 rewritten = node.rewired(self.tensors)
             elif precision == FLOAT:
                 operands = tuple(t and self._use(t, _F32) for t in node.inputs)
@@ -68,9 +81,18 @@ class QuantizingRewriter:
                 if problem := scale_problem(rewritten, node, convention):
                     self.refused[node] = f"in {precision.dtype}, {problem}"
             self._nodes.append(rewritten)
-        outputs = tuple(self._use(*slot) for slot in self._outputs)
+        if junctions := self._boundaries.junctions.outputs.get(self._index):
+            outputs = self._passed_on(graph.outputs, junctions)
+        else:
+            outputs = tuple(self._use(*slot) for slot in self._outputs)
         graph = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(self._nodes))
         return self._with_output_names(graph) if self._plan.scheme.dtype is DType.INT8 else graph
+
+    def _passed_on(
+        self, tensors: Sequence[Tensor], junctions: Sequence[Junction | None]
+    ) -> tuple[Tensor, ...]:
+        pairs = zip(tensors, map(self._boundaries.stored_as, junctions), strict=True)
+        return tuple(self._use(tensor, *stored) for tensor, stored in pairs)
 
     def _with_output_names(self, graph: Graph) -> Graph:
         """ONE names an output after its conversion. In int8 the interface keeps its names."""

@@ -120,7 +120,9 @@ class Cells:
         """Yields a tensor of each junction whose next value is computed from its present one."""
         for junction in self.junctions:
             group = self.groups.members(junction.sinks[0]) if junction.sinks else []
-            computed = [t for t in group if (n := self._use_def.producers.get(t)) and _feeds_cell(n)]
+            computed = [
+                t for t in group if (n := self._use_def.producers.get(t)) and _feeds_cell(n)
+            ]
             if computed and any(
                 not downstream(graph, self._read_in(graph, junction.sinks)).isdisjoint(computed)
                 for graph in self.model.graphs
@@ -132,12 +134,12 @@ class Cells:
         return [
             tensor
             for tensor in sinks
-            if tensor in graph.inputs and tensor not in graph.outputs
+            if (tensor in graph.inputs and tensor not in graph.outputs)
             or ((node := self._use_def.producers.get(tensor)) and node.op == "READ_VARIABLE")
         ]  # fmt: skip
 
     def _grow(self, pending: list[Tensor]) -> None:
-        """Adds tensors, the nodes that lead to them, and an LSTM's way from cell to hidden state."""
+        """Adds tensors, the nodes that lead to them, and the way from cell to hidden state."""
         while pending:
             if (first := pending.pop()) in self.tensors:
                 continue
