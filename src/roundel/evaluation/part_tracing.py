@@ -47,7 +47,11 @@ def moved_operands(node: Node, varying: set[Tensor]) -> Sequence[Tensor]:
 def mapped_operand(node: Node, varying: set[Tensor]) -> Tensor | None:
     """Returns the one operand that depends on the data, if the node maps it element by element."""
     operands = varying.intersection(node.operands)
-    is_map = len(operands) == 1 and node.kind in OPERATORS and bind(node).is_elementwise
+    declaration = OPERATORS.get(node.kind)
+    # An operator with subgraphs or state cannot be bound before linking.
+    if not declaration or declaration.subgraph_options or declaration.state_inputs:
+        return None
+    is_map = len(operands) == 1 and bind(node).is_elementwise
     return operands.pop() if is_map else None
 
 

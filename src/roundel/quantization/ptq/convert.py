@@ -192,7 +192,7 @@ def _interface(
                 target = tensor.dtype
             elif target not in LAYER_TYPES:
                 raise OptionError(f"the {side} {tensor} cannot become {target}")
-            elif not requested and tensor in plan.float_tensors:
+            elif not requested and usual is scheme.dtype and tensor in plan.float_tensors:
                 target = DType.FLOAT32
             elif target is not DType.FLOAT32 and not can_be_quantized(tensor):
                 if requested and not index:
