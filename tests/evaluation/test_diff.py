@@ -16,9 +16,9 @@ from roundel.cli.main import app
 from roundel.data import Sample
 from roundel.errors import InputError, ModelError
 from roundel.evaluation.comparison import compare
-from roundel.evaluation.equalization_record import EQUALIZATION
 from roundel.evaluation.metrics import ErrorSums, measure, to_difference
 from roundel.evaluation.probe import ActivationProbe, activations
+from roundel.evaluation.rewrite_record import EQUALIZATION
 from roundel.ir import DType, Model, Quantization, Symbol
 from roundel.ops.core.builder import GraphBuilder
 from tests.support.models.control_flow import accumulator, counted

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import roundel
 from roundel.api.model import ir_of
 from roundel.data import open_data
-from roundel.evaluation.equalization_record import channel_factors
+from roundel.evaluation.rewrite_record import RewriteRecord
 from roundel.quantization.calibration.im2col import Patches
 from roundel.quantization.editing import input_named
 from roundel.quantization.gptq import round_to_integers
@@ -45,7 +45,7 @@ def equalized(s, *outputs, granularity="channel"):
     data = open_data([inputs], roundel.Model(model).inputs)
     result = equalize(model, data, Scheme.of(granularity=granularity))
     assert_agree(interpret(result, inputs), interpret(model, inputs))
-    return set(channel_factors(result))
+    return set(RewriteRecord.of(result).steps)
 
 
 @pytest.mark.parametrize("granularity", ["channel", "layer"])
@@ -100,7 +100,7 @@ def test_a_channel_that_hardly_fired_is_not_taken_for_weak():
     model = perceptron((np.eye(3), np.zeros(3)), *random_layers(3, 2))
     samples = np.float32([[10, 1, 0]] * 64)
     samples[0, 2] = 1
-    factors = channel_factors(ir_of(roundel.quantize(model, samples)))["layer0"]
+    factors = RewriteRecord.of(ir_of(roundel.quantize(model, samples))).factors["layer0"]
     assert factors[1] > 4
     assert factors[0] == factors[2] == 1
 

@@ -11,13 +11,13 @@ from roundel.compiler.program import Port
 from roundel.data import Sample
 from roundel.errors import ModelError, located
 from roundel.evaluation.accuracy import AccuracyCounts, count_correct
-from roundel.evaluation.equalization_record import channel_factors
 from roundel.evaluation.input_pairing import match_ports
 from roundel.evaluation.metrics import Difference, ErrorSums, measure, to_difference
 from roundel.evaluation.part_errors import Part, PartSums
 from roundel.evaluation.parts import PartFinder
 from roundel.evaluation.probe import ActivationProbe, activations, real_values
 from roundel.evaluation.ranked_rows import pair_rows, rankings
+from roundel.evaluation.rewrite_record import RewriteRecord
 from roundel.evaluation.tensor_matching import (
     CONVERSIONS,
     TensorMatch,
@@ -45,7 +45,9 @@ class ProbedModel:
         extra = [*PartFinder(self.graph).tensors, *rankings(self.graph)] if is_first else []
         self.probe = ActivationProbe(model, list(dict.fromkeys([*self.tensors, *extra])))
         with located(name):
-            named = channel_factors(model)
+            record = RewriteRecord.of(model)
+        self.intermediates = {tensor for tensor in inner if tensor.name in record.intermediates}
+        named = record.factors
         self.factors = {
             tensor: named[tensor.name]
             for tensor in inner
@@ -123,7 +125,9 @@ class ComparisonJob:
         self.pairs = [_output_pair(a, b, first_values[a], second_values[b]) for a, b in outputs]
         if layers:
             ports = [*outputs, *_pair_ports(first.inputs, second.inputs)]
-            matches = match_tensors((first, second), (first_values, second_values), ports)
+            intermediates = self.first.intermediates | self.second.intermediates
+            values = first_values, second_values
+            matches = match_tensors((first, second), values, ports, intermediates)
             inner = (t for t in second_values if t in matches and t not in second.outputs)
             self.pairs += [_Pair(matches[tensor], tensor, False) for tensor in inner]
 

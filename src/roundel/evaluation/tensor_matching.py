@@ -2,23 +2,27 @@
 
 Names come first. Optimizers and converters rename tensors, so the rest are matched by graph
 structure, which holds even if their values have gone wrong, or else by their values on one sample.
+No factor or offset is ever estimated: a tensor that a rewrite may have rescaled stays unmatched.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain, permutations
 from math import prod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from roundel.evaluation.probe import real_values
 from roundel.ir import Array, Graph, Node, Tensor
 from roundel.ir.analysis import UseDef
+from roundel.passes.engine.intermediates import only_rearranges
 
 Order: TypeAlias = tuple[int, ...] | None
 Values: TypeAlias = Mapping[Tensor, Array]
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+_ARITHMETIC = ("MUL", "DIV", "ADD", "SUB")
 #: The random positions at which a large tensor is sampled for its sketch.
 _SKETCH_INDICES = np.random.default_rng(0).integers(1 << 40, size=256)
 _MAX_PERMUTED_RANK = 5
@@ -88,8 +92,12 @@ def match_tensors(
     graphs: tuple[Graph, Graph],
     values: tuple[Values, Values],
     ports: Iterable[tuple[Tensor, Tensor]],
+    intermediates: Collection[Tensor] = (),
 ) -> dict[Tensor, TensorMatch]:
-    """Returns the matches of the second graph's tensors. `ports` pairs the inputs and outputs."""
+    """Returns the matches of the second graph's tensors. `ports` pairs the inputs and outputs.
+
+    `intermediates` are the tensors of either graph that the optimizer is known to have added.
+    """
     matcher = _TensorMatcher(graphs, values)
     first, second = map(_by_unique_name, values)
     for pair in (*ports, *((first[name], second[name]) for name in second if name in first)):
@@ -97,7 +105,8 @@ def match_tensors(
             matcher.matches[pair[1]] = match
     matcher.propagate_through_conversions()
     certain = set(matcher.matches)
-    matcher.guess()
+    interface = {tensor.name for tensor in (*graphs[1].inputs, *graphs[1].outputs)}
+    matcher.guess(intermediates, share_names=bool(first.keys() & second.keys() - interface))
     matcher.drop_spikes(certain)
     return matcher.matches
 
@@ -109,11 +118,47 @@ def _by_unique_name(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
     return {name: found[0] for name, found in named.items() if name and len(found) == 1}
 
 
+def _is_copy(node: Node) -> bool:
+    return only_rearranges(node) or node.op in CONVERSIONS
+
+
+def _same_constants(first: Node, second: Node) -> bool:
+    """Whether two nodes' constants are equal in some layout, to within a quantization step."""
+    for a, b in zip(first.operands, second.operands, strict=False):
+        if a.value is None and b.value is None:
+            continue
+        if a.value is None or b.value is None or a.size != b.size:
+            return False
+        step = max(t.scales.max() if t.is_quantized else 0 for t in (a, b))
+        mine, theirs = (np.sort(real_values(v, t), None) for v, t in ((a.value, a), (b.value, b)))
+        if not np.allclose(mine, theirs, atol=step, equal_nan=True):
+            return False
+    return True
+
+
+def _is_new_step(node: Node, counterparts: Iterable[Node]) -> bool:
+    """Whether a node scales or shifts by a constant that none of its counterparts has."""
+    if node.op not in _ARITHMETIC or all(tensor.data is None for tensor in node.operands):
+        return False
+    return not any(_same_constants(other, node) for other in counterparts)
+
+
+def _same_function(first: Node, second: Node) -> bool:
+    """Whether two nodes of one kind must give the same values from the same inputs."""
+    mine, theirs = (dict(node.options.fields) if node.options else {} for node in (first, second))
+    has_constants = any(t.data is not None for t in (*first.operands, *second.operands))
+    return not has_constants and all(np.array_equal(mine[k], theirs.get(k, ())) for k in mine)
+
+
 class _TensorMatcher:
     def __init__(self, graphs: tuple[Graph, Graph], values: tuple[Values, Values]) -> None:
         first, self.second = graphs
         self.first_values, self.second_values = values
         self.matches: dict[Tensor, TensorMatch] = {}
+        #: The tensors of either graph that no guess may involve.
+        self._excluded: set[Tensor] = set()
+        #: For a tensor of the first graph, the only tensors of the second that may match it.
+        self._reserved: dict[Tensor, set[Tensor]] = {}
         self._operators = {t: node.kind for t, node in UseDef.of(first).producers.items()}
         self._sketches: dict[tuple[int, ...], tuple[list[TensorMatch], Array]] = {}
         #: The source of each QUANTIZE or DEQUANTIZE result in the first graph, and the inverse.
@@ -160,7 +205,15 @@ class _TensorMatcher:
         matches = [known._replace(tensor=form) for form in forms]
         return min(matches, key=lambda m: (self._error(tensor, m), m.tensor.dtype != tensor.dtype))
 
-    def guess(self) -> None:
+    def guess(self, intermediates: Collection[Tensor], *, share_names: bool) -> None:
+        """Matches by structure and by value.
+
+        If the graphs share names, one was made from the other. A scale or a shift under a new name
+        is then a rewrite's own step, unless the first graph has it too.
+        """
+        self._excluded.update(intermediates)
+        if share_names:
+            self._reserve_matched()
         taken = {match.tensor for match in self.matches.values()}
         for node in self.second.nodes:
             inputs = [self.matches.get(t) for t in node.operands if t in self.second_values]
@@ -170,6 +223,10 @@ class _TensorMatcher:
                 for counterpart in (self._consumers[read] if all(inputs) else ())
                 if (counterpart.kind, len(counterpart.outputs)) == (node.kind, len(node.outputs))
             ]
+            if self._copies_excluded(node) or (share_names and _is_new_step(node, counterparts)):
+                self._excluded.update(node.outputs)
+            if not self._excluded.isdisjoint(node.outputs):
+                counterparts = [other for other in counterparts if _same_function(other, node)]
             for number, tensor in enumerate(node.outputs):
                 if tensor in self.matches or tensor not in self.second_values:
                     continue
@@ -182,16 +239,34 @@ class _TensorMatcher:
                     self.matches[tensor] = match
                     taken.add(match.tensor)
 
+    def _reserve_matched(self) -> None:
+        """Keeps each matched tensor for the copies of its match, however near others come."""
+        copies: dict[Tensor, set[Tensor]] = {}
+        for node in filter(_is_copy, self.second.nodes):
+            source, result = node.operands[0], node.outputs[0]
+            copies[result] = copies.setdefault(source, {source})
+            copies[result].add(result)
+        for tensor, match in self.matches.items():
+            self._reserved.setdefault(match.tensor, set()).update(copies.get(tensor, ()))
+
+    def _copies_excluded(self, node: Node) -> bool:
+        sources = node.operands[:1] if _is_copy(node) else ()
+        return any(t in self._excluded and t not in self.matches for t in sources)
+
     def _guess(
         self, tensor: Tensor, operator: str, structural: Iterable[Tensor]
     ) -> TensorMatch | None:
         counterpart, error = self._closest(tensor, structural)
+        if tensor in self._excluded:
+            return counterpart
         # The node may have had later ones folded into it, such as a scale or an activation.
         other, other_error = self._closest(
             tensor, self._downstream(counterpart.tensor) if counterpart else ()
         )
         if min(error, other_error) >= _NEAR:
             other, other_error = self._closest_of_all(tensor, operator)
+        if other and tensor not in self._reserved.get(other.tensor, [tensor]):
+            return counterpart
         return other if other_error < min(_NEAR, error / _OVERRULE_FACTOR) else counterpart
 
     def _downstream(self, tensor: Tensor, depth: int = _MAX_FOLDED_NODES) -> Iterator[Tensor]:
@@ -205,7 +280,8 @@ class _TensorMatcher:
     def _closest(
         self, tensor: Tensor, others: Iterable[Tensor]
     ) -> tuple[TensorMatch | None, float]:
-        matches = filter(None, (self.aligned(other, tensor) for other in others))
+        allowed = (other for other in others if other not in self._excluded)
+        matches = filter(None, (self.aligned(other, tensor) for other in allowed))
         scored = ((match, self._error(tensor, match)) for match in matches)
         return min(scored, key=lambda pair: pair[1], default=(None, np.inf))
 
@@ -228,6 +304,7 @@ class _TensorMatcher:
             found = [
                 TensorMatch(t, order)
                 for t in values
+                if t not in self._excluded
                 for order in _permutations_to(values[t].shape, shape)
             ]
             sketches = [_sketch(permuted(values[tensor], order)) for tensor, order in found]

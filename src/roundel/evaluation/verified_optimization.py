@@ -4,12 +4,14 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from roundel.analysis.bench import random_inputs
 from roundel.errors import InputError, RoundelError, VerificationError
+from roundel.evaluation.rewrite_record import RewriteRecord
 from roundel.ir import Array, Model
 from roundel.passes.engine.driver import Log
 from roundel.passes.pipeline import choose, prepare, rewrite_model
@@ -52,8 +54,13 @@ def optimize(
     """
     rewrites, first = choose(passes), Log()
     prepared = prepare(model, rewrites, first)
-    log = Log(declined={} if explain else None)
+    record = RewriteRecord.of(model)
+    # Factors are recorded by name and last axis, so they do not hold for a rearranged copy.
+    added = {*record.intermediates, *record.steps}
+    log = Log(declined={} if explain else None, intermediates=added)
     result = rewrite_model(prepared, rewrites, log)
+    intermediates = record.intermediates | added.difference(record.steps)
+    result = replace(record, intermediates=intermediates).stored_in(result)
     if verify:
         verifier = _Verifier(prepared, list(samples))
         if verifier.difference(result):

@@ -122,3 +122,18 @@ def tangle(seed):
     for _ in range(t.rng.integers(2, 10)):
         x = t.pick(*steps)(t.pick(*t.tensors) if t.tensors and t.rng.random() < 0.15 else x)
     return t.case(*dict.fromkeys([x, *(t.pick(*t.tensors) for _ in range(t.pick(0, 0, 1, 2)))]))
+
+
+def attention_scores(scale_operands):
+    """Attention's scores, with a factor on both operands or on the product."""
+    s = Sketch(dtype=F32)
+    x = s.operand([1, 8, 16])
+    q, k = (
+        s.add("FULLY_CONNECTED", x, s.random(F32, [16, 16]), None, keep_num_dims=True) for _ in "qk"
+    )
+    factor = np.float32([0.9])
+    if scale_operands:
+        q, k = (s.add("MUL", s.add("TANH", t), factor) for t in (q, k))
+    scores = s.add("BATCH_MATMUL", q, s.add("TRANSPOSE", k, np.int32([0, 2, 1])))
+    scores = scores if scale_operands else s.add("MUL", scores, factor)
+    return s.case(s.add("SOFTMAX", s.add("ABS", scores, name="scores")))

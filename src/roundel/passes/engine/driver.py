@@ -17,6 +17,7 @@ from roundel.errors import OptionError
 from roundel.ir import Node, Tensor
 from roundel.ops import Operator
 from roundel.passes.engine.editor import Editor, has_known_meaning
+from roundel.passes.engine.intermediates import new_intermediates
 from roundel.passes.engine.registry import Effect, Replacement, Rewrite, Rule, Sweep
 from roundel.passes.engine.rewrite_builder import DeclinedError
 
@@ -36,6 +37,8 @@ class Log:
     limit: int | None = None
     #: Called after each rewrite.
     after_each: Callable[[Editor], None] | None = None
+    #: If given, gathers the names of the tensors whose values the original graph need not have.
+    intermediates: set[str] | None = None
 
     @property
     def is_full(self) -> bool:
@@ -132,6 +135,8 @@ class Driver:
                 log.declined[name, str(root.node)] = str(reason)
             return False
         log.applied.append(name)
+        if log.intermediates is not None:
+            log.intermediates |= new_intermediates(editor.builder.nodes, result, log.intermediates)
         if log.after_each:
             log.after_each(editor)
         if len(log.applied) > self.max_rewrites:

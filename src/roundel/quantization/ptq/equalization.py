@@ -4,7 +4,6 @@ An activation has one scale for all its channels, so a weak one gets few levels.
 that are linear in each channel, a channel can be given any positive factor at no cost.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
@@ -13,9 +12,9 @@ from functools import reduce
 import numpy as np
 
 from roundel.data import Dataset, Sample
-from roundel.evaluation.equalization_record import EQUALIZATION, STEPS_PER_DOUBLING, channel_factors
 from roundel.evaluation.map_reduce import map_merge
 from roundel.evaluation.probe import ActivationProbe
+from roundel.evaluation.rewrite_record import STEPS_PER_DOUBLING, RewriteRecord
 from roundel.ir import Array, Model, Node, Tensor
 from roundel.ops import declaration_of
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
@@ -76,7 +75,8 @@ def equalize(
     Activation functions such as RELU6 are not replaced.
     """
     equalization_groups = list(find_equalization_groups(model.main))
-    if not equalization_groups or channel_factors(model):
+    earlier = RewriteRecord.of(model)
+    if not equalization_groups or earlier.steps:
         return model
     widths = {tensor: group.channels for group in equalization_groups for tensor in group.tensors}
     job = _ChannelRangeJob(ActivationProbe(model, list(widths)), list(widths.values()))
@@ -104,8 +104,7 @@ def equalize(
             record[tensor.name] = np.resize(log_factors, tensor.static_shape[-1]).tolist()
     if not record:
         return model
-    entry = EQUALIZATION, json.dumps(record, separators=(",", ":")).encode()
-    return replace(with_constants(model, constants), metadata=(*model.metadata, entry))
+    return replace(earlier, steps=record).stored_in(with_constants(model, constants))
 
 
 def _log_factors(

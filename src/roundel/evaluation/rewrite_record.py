@@ -1,0 +1,73 @@
+"""Reads and writes the metadata that tells how a model's tensors relate to the original's.
+
+A tensor that keeps its name keeps its values, unless the record gives its factors.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from roundel.errors import ModelError
+from roundel.ir import Array, Model
+from roundel.passes.surgery.indexed_metadata import without_metadata
+
+#: A metadata entry in JSON: {"version": 1, "steps": {name: [k, ...]}, "intermediates": [name]}.
+REWRITES = "roundel.rewrites"
+#: The unversioned form of the entry, which holds the steps alone.
+EQUALIZATION = "roundel.equalization"
+STEPS_PER_DOUBLING = 4
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RewriteRecord:
+    #: By tensor name, a k for each channel of the last axis. Equalization has multiplied the
+    #: original's values by 2 ** (k / STEPS_PER_DOUBLING).
+    steps: Mapping[str, list[int]] = field(default_factory=dict)
+    #: The names of the optimizer's own tensors, whose values the original need not have.
+    intermediates: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, model: Model) -> "RewriteRecord":
+        metadata = dict(model.metadata)
+        key = REWRITES if REWRITES in metadata else EQUALIZATION
+        try:
+            entry = json.loads(metadata.get(key, b"{}"))
+            if key == EQUALIZATION:
+                entry = {"version": _VERSION, "steps": entry, "intermediates": []}
+            if entry["version"] > _VERSION:
+                raise ModelError(
+                    f"its metadata entry {key!r} is of a later version", remedy="upgrade Roundel"
+                )
+            steps = {
+                name: np.array(steps, np.int16).reshape(-1).tolist()
+                for name, steps in entry["steps"].items()
+            }
+            return cls(steps, frozenset(map(str, entry["intermediates"])))
+        except (
+            ValueError,
+            TypeError,
+            KeyError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
+            raise ModelError(f"its metadata entry {key!r} is damaged") from error
+
+    @property
+    def factors(self) -> dict[str, Array]:
+        return {name: np.exp2(np.array(k) / STEPS_PER_DOUBLING) for name, k in self.steps.items()}
+
+    def stored_in(self, model: Model) -> Model:
+        """Returns the model with this record, less the intermediates that its main graph lacks."""
+        computed = {tensor.name for node in model.main.nodes for tensor in node.outputs}
+        record = replace(self, intermediates=self.intermediates & computed)
+        if record == self.of(model):
+            return model
+        names = sorted(record.intermediates)
+        entry = {"version": _VERSION, "steps": self.steps, "intermediates": names}
+        others = without_metadata(model, (REWRITES, EQUALIZATION)).metadata
+        encoded = json.dumps(entry, separators=(",", ":")).encode()
+        return replace(model, metadata=(*others, (REWRITES, encoded)))
