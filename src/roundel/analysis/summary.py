@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from roundel.analysis.contents import shape_of
+from roundel.analysis.macs import count_macs, total
 from roundel.compiler.pipeline import without_kernels
 from roundel.compiler.program import Port
 from roundel.errors import InputError, ModelError
 from roundel.formats.runtimes import LITERT, MICRO
 from roundel.formats.source import ModelFile
 from roundel.ir import Dim, Model, Node
-from roundel.ir.dims import format_shape, size_hint, symbols_in
+from roundel.ir.dims import format_shape, size_hint
 from roundel.ops import bind
 from roundel.ops.core.inference import Inference, describe_obstacles, infer
 from roundel.ops.core.linking import link
@@ -23,7 +24,7 @@ from roundel.runtime.input_shapes import InputShapes, with_default_sizes, with_g
 class OperatorUse(NamedTuple):
     name: str
     nodes: int
-    #: In terms of the inputs' dynamic axes. None if some of the nodes could not be analysed.
+    #: For one run of the main graph, in terms of the inputs' dynamic axes. None if it is unknown.
     macs: Dim | None
 
 
@@ -59,7 +60,7 @@ class Summary(NamedTuple):
 
     @property
     def macs(self) -> Dim | None:
-        return _total([use.macs for use in self.operators])
+        return total(use.macs for use in self.operators)
 
     def to_json(self) -> dict[str, Any]:
         fields = self._asdict()
@@ -77,11 +78,6 @@ class Summary(NamedTuple):
                 for key, support in self.runtimes.items()
             },
         }
-
-
-def _total(counts: Sequence[Dim | None]) -> Dim | None:
-    known = [count for count in counts if count is not None]
-    return sum(known, 0) if len(known) == len(counts) else None
 
 
 def _describe_macs(macs: Dim | None) -> dict[str, object]:
@@ -110,14 +106,6 @@ def sized_inference(inference: Inference, ports: Sequence[Port]) -> Inference:
     except ModelError as error:
         listed = ", ".join(map(format_shape, shapes))
         raise InputError(f"the model cannot take inputs of shape {listed}: {error}") from error
-
-
-def _symbolic_macs(node: Node, inference: Inference) -> Dim | None:
-    """Returns a node's multiply-accumulates, if they follow from the sizes of the inputs."""
-    if not node.outputs or not inference.undecided.isdisjoint(node.outputs):
-        return None
-    macs, inputs = bind(node).macs(), inference.graph.inputs
-    return macs if symbols_in([macs]) <= symbols_in(d for t in inputs for d in t.shape) else None
 
 
 def constant_bytes(model: Model) -> int:
@@ -158,15 +146,9 @@ def summarize(file: ModelFile, input_shapes: InputShapes | None = None) -> Summa
         ports, sized = declared, inference
     shown = inference.graph if input_shapes is None else sized.graph
 
-    costs: dict[str, list[Dim | None]] = {}
-    for node in sized.graph.nodes:
-        costs.setdefault(node.kind, []).append(_symbolic_macs(node, sized))
+    macs = count_macs(model, [port.shape for port in ports]).by_kind
     counts = Counter(node.kind for graph in model.graphs for node in graph.nodes)
-    in_subgraphs = {node.kind for graph in model.graphs[1:] for node in graph.nodes}
-    operators = [
-        OperatorUse(kind, count, None if kind in in_subgraphs else _total(costs.get(kind, [])))
-        for kind, count in counts.most_common()
-    ]
+    operators = [OperatorUse(kind, n, macs.get(kind, 0)) for kind, n in counts.most_common()]
     return Summary(
         file.name,
         file.format,

@@ -205,6 +205,10 @@ def _show_summary(summary: "Summary") -> None:
     if not has_static_shapes(summary.sized_inputs):
         flag = input_shapes_flag(summary.sized_inputs)
         say(f"The MACs depend on dynamic axes. For numbers, fill in {flag}.")
+    elif summary.macs is None:
+        say("The MACs marked ? depend on the data, or on an operator that Roundel does not know.")
+    if len(summary.signatures) > 1:
+        say("The MACs are for one run of the main graph.")
     pairs = zip(summary.inputs, summary.sized_inputs, strict=True)
     if assumed := [str(sized) for port, sized in pairs if port.shape != sized.shape]:
         say(f"The MACs are for {', '.join(assumed)}.")

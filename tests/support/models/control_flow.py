@@ -43,6 +43,25 @@ def counted(times, arrays, turn, dynamic=()):
     )
 
 
+def dense(sketch, x):
+    """Doubles four values, by 16 multiply-accumulates."""
+    return sketch.add("FULLY_CONNECTED", x, 2 * np.eye(4, dtype=np.float32), None, name="doubled")
+
+
+def repeated_dense(limit, start=0, step=1, comparison="LESS"):
+    """A counted WHILE around `dense`. If `start` is None, the counter is an input."""
+    sketch = Sketch(dtype=F32)
+    first = sketch.input(I32, []) if start is None else Tensor.constant("start", np.int32(start))
+    values = [first, sketch.input(F32, [1, 4])]
+    outputs = sketch.add_all(
+        "WHILE", values, like(*values), cond_subgraph_index=1, body_subgraph_index=2
+    )
+    bound, increment = np.array(limit, np.int32), np.array(step, np.int32)
+    test = subgraph("test", values, lambda s, n, _: [s.add(comparison, n, bound, dtype=BOOL)])
+    turn = subgraph("turn", values, lambda s, n, x: [s.add("ADD", n, increment), dense(s, x)])
+    return Model((sketch.graph(*outputs), test, turn))
+
+
 def choice(x, then, otherwise):
     sketch = Sketch(dtype=F32)
     condition, value = sketch.input(BOOL, [1]), sketch.given(x)
