@@ -130,7 +130,7 @@ def test_inspect_counts_in_symbols_until_it_has_sizes(cli, text_model):
     assert (report["macs"], report["macs_formula"]) == (None, "length*12")
     assert report["input_shapes"] == [[1, "length", 4], [1, "length", 3]]
     assert '--input-shapes "x=[1,?,4]"' in cli("inspect text.onnx").out
-    assert not page_content(roundel.load(text_model)._ir, "text")["has_macs"]
+    assert page_content(roundel.load(text_model)._ir, "text")["macs"] is None
     report = cli(f"inspect text.onnx {SHAPES} --tensors --json").json
     assert report["macs"] == 2 * 5 * 12
     assert report["outputs"][0]["shape"] == [2, 5, 3]

@@ -11,11 +11,13 @@ from roundel.evaluation.comparison import compare
 from roundel.evaluation.page import layout, write_page
 from roundel.evaluation.page.content import page_content
 from roundel.evaluation.page.layout import BOX_WIDTH, lay_out
+from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import DType, Graph, Model, Tensor
 from roundel.ops import make_node
 from roundel.ops.core.builder import GraphBuilder
 from tests.support.browser import chromium
-from tests.support.models.control_flow import accumulator
+from tests.support.models.control_flow import accumulator, repeated_dense
+from tests.support.models.rewrite_patterns import attention_scores
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!--$title\u2028&amp;'
 UP, DOWN, RIGHT, END, ENTER, ESCAPE = "\ue013\ue015\ue014\ue010\ue007\ue00c"
@@ -80,6 +82,17 @@ class Page:
         assert len(set(marked)) <= 1
         return marked[0] if marked else None
 
+    def graph(self):
+        """The number that the dropdown names, and the operators on show."""
+        return int(self["#graphs"].get_property("value")), self.texts("#boxes .node b")
+
+    def bounds(self, selector):
+        script = "return document.querySelector(arguments[0]).getBoundingClientRect().toJSON()"
+        return self.driver.execute_script(script, selector)
+
+    def press(self, keys):
+        self.driver.switch_to.active_element.send_keys(keys)
+
     def shows(self, selector):
         """Whether the element is the topmost one at its own centre, and so is visible."""
         script = """const e = document.querySelector(arguments[0]), r = e.getBoundingClientRect();
@@ -141,11 +154,18 @@ def test_exploring_a_comparison(visit, rng):
     assert page["body"].value_of_css_property("background-color") != before
 
 
-def test_thousands_of_nodes(visit):
-    tensors = [Tensor(f"t{number}.", DType.FLOAT32, (1, 4)) for number in range(2001)]
+def deep(length):
+    tensors = [Tensor(f"t{number}.", DType.FLOAT32, (1, 4)) for number in range(length + 1)]
     nodes = [make_node("NEG", [x], y) for x, y in pairwise(tensors)]
-    model = Model((Graph((tensors[0],), (tensors[-1],), tuple(nodes)),))
-    page = visit(lambda path: write_page(path, page_content(model, "deep")))
+    return Model((Graph((tensors[0],), (tensors[-1],), tuple(nodes)),))
+
+
+def inspected(model):
+    return lambda path: write_page(path, page_content(model, "model"))
+
+
+def test_thousands_of_nodes(visit):
+    page = visit(inspected(deep(2000)))
     assert len(page.texts("body *")) < 3000
     page["#table"].send_keys(END)
     assert page.selected() == "OUTPUT"
@@ -156,6 +176,106 @@ def test_thousands_of_nodes(visit):
 
 
 def test_subgraphs_can_be_chosen(visit):
-    page = visit(lambda path: write_page(path, page_content(accumulator(), "state")))
+    page = visit(inspected(accumulator()))
     page["#graphs option:last-child"].click()
     assert page.texts("#boxes b") == ["VAR_HANDLE", "ASSIGN_VARIABLE"]
+
+
+MAIN, BODY = (0, ["WHILE"]), (2, ["ADD", "FULLY_CONNECTED"])
+
+
+@pytest.mark.parametrize("gain", [1, 1.5])
+def test_without_layers_the_first_divergence_is_unknown(visit, rng, gain):
+    result = compare(residual(1), residual(gain), rng.normal(size=(1, 8)), layers=False)
+    page = visit(result.save_html)
+    assert page.texts("#figures > :last-child dd") == ["Unknown", "layers were not compared"]
+
+
+def test_a_moved_factor_is_no_divergence(visit):
+    model, inputs = attention_scores(scale_operands=True)
+    page = visit(compare(model, optimize(model).model, [inputs]).save_html)
+    value, note = page.texts("#figures > :last-child dd")
+    assert (value, note.split()[1]) == ("None", "of")
+    page["#search"].send_keys("mul" + ENTER)
+    assert "Nothing in the reference was compared with it." in page.texts("#details .note")
+
+
+@pytest.mark.parametrize(
+    ("start", "total", "label", "facts"),
+    [(0, "400", "400", ["400", "25"]), (None, "Unknown", "?", ["unknown", "unknown"])],
+)
+def test_a_loop_has_its_macs_or_says_that_they_are_unknown(visit, start, total, label, facts):
+    page = visit(inspected(repeated_dense(25, start)))
+    assert page.texts(".figure")[1] == total
+    assert page.texts(".box.node > :nth-child(2)") == [label]
+    page[".box.node b"].click()
+    shown = dict(zip(page.texts("#details dt"), page.texts("#details dd"), strict=True))
+    assert [shown["Multiply-accumulates"], shown["Iterations"]] == facts
+
+
+def test_a_loop_opens_its_body_and_history_keeps_the_dropdown_right(visit):
+    page = visit(inspected(repeated_dense(25)))
+    page[".enter"].click()
+    assert page.graph() == BODY
+    page.driver.back()
+    assert page.graph() == MAIN
+    page.driver.forward()
+    assert page.graph() == BODY
+    page.driver.get("about:blank")
+    page.driver.back()
+    assert page.graph() == BODY
+
+    page["#details .link"].click()
+    assert (page.graph(), page.selected()) == (MAIN, "WHILE")
+    page["#details .link"].click()
+    assert page.graph() == (1, ["LESS"])
+    page["#details .link"].click()
+    page.press(ENTER)
+    assert page.graph() == BODY
+
+
+def test_search_reaches_into_subgraphs(visit):
+    page = visit(inspected(repeated_dense(25)))
+    page["#search"].send_keys("fully_connected")
+    assert page.texts("#count button") == ["1 in 2: turn"]
+    page.press(ENTER)
+    assert (page.graph(), page.selected()) == (BODY, "FULLY_CONNECTED")
+    page.press(ESCAPE + "less")
+    page["#count button"].click()
+    assert page.selected() == "LESS"
+
+
+def test_keys_work_without_focus(visit):
+    page = visit(inspected(residual(1)))
+    page.press(DOWN * 2)
+    assert page.selected() == "TANH"
+    width = page.bounds("#box-1")["width"]
+    page.press("+")
+    assert page.bounds("#box-1")["width"] > width
+    page["#search"].send_keys("a-b")
+    assert page["#search"].get_property("value") == "a-b"
+
+
+def test_fit_shows_all_of_a_deep_graph_and_a_shared_bar_selects_a_match(visit):
+    page = visit(inspected(deep(700)))
+    page["#zoom-fit"].click()
+    frame, first, last = (page.bounds(name) for name in ("#graph", "#box-0", "#box-701"))
+    assert frame["y"] <= first["y"] < last["y"] + last["height"] <= frame["y"] + frame["height"]
+    assert last["y"] - first["y"] > 0.9 * frame["height"]
+    assert first["width"] > 20
+    for name in ("t300.", "t301."):
+        page["#search"].send_keys(ESCAPE + name)
+        page[".bar:not(.dimmed)"].click()
+        assert page.texts("#details .full-name") == [name]
+
+
+@pytest.mark.parametrize("width", [900, 600])
+def test_details_are_in_sight_in_a_narrow_window(visit, browser, width):
+    browser.set_window_size(width, 800)
+    try:
+        page = visit(inspected(residual(1)))
+        page["#box-1"].click()
+        assert page.shows("#details h2")
+        assert page.shows("#details dd")
+    finally:
+        browser.set_window_size(1440, 1000)

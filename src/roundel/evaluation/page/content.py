@@ -8,12 +8,14 @@ import numpy as np
 
 from roundel.analysis.contents import options_of, shape_of
 from roundel.analysis.json_numbers import finite
-from roundel.analysis.summary import constant_bytes, macs_of
+from roundel.analysis.macs import count_macs, total
+from roundel.analysis.summary import constant_bytes
 from roundel.compiler.program import Port
 from roundel.evaluation.metrics import Difference
 from roundel.evaluation.page.layout import lay_out
 from roundel.evaluation.probe import constant_tensors
-from roundel.ir import Graph, Model, Node, Tensor
+from roundel.ir import Dim, Graph, Model, Node, Tensor
+from roundel.ops import OPERATORS, Operator
 from roundel.ops.core.checks import QUANTIZED_TYPES
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
@@ -34,7 +36,8 @@ def page_content(model: Model, name: str, findings: PageComparison | None = None
     content: dict[str, Any] = {
         "name": PurePath(name).name or name,
         "constant_bytes": constant_bytes(model),
-        "has_macs": describer.has_macs,
+        "macs": _number(describer.total_macs),
+        "has_sizes": describer.has_sizes,
         "graphs": [describer.graph(graph) for graph in model.graphs],
     }
     if findings:
@@ -51,12 +54,16 @@ class _Describer:
         self.layers = findings.layers if findings else {}
         self.outputs = findings.outputs if findings else {}
         self.inference = infer(link(model))
-        nodes = self.inference.graph.nodes
-        ports = with_default_sizes([Port.of(tensor) for tensor in self.inference.graph.inputs])
-        #: Counts at a height or a length of 1 would mislead.
-        self.has_macs = has_static_shapes(ports)
-        counted = (node for node in nodes if node.outputs and self.has_macs)
-        self.macs = {node.outputs[0]: macs_of(node, self.inference) for node in counted}
+        self.macs: dict[Tensor, Dim | None] = {}
+        self.iterations: dict[Tensor, Dim | None] = {}
+        # The main graph comes last, so that its counts hold for the subgraphs that it shares.
+        for index in sorted({0, *(s.graph for s in model.signatures)}, reverse=True):
+            ports = with_default_sizes([Port.of(tensor) for tensor in model.graphs[index].inputs])
+            count = count_macs(model, [port.shape for port in ports], index)
+            self.macs |= count.by_node
+            self.iterations |= count.iterations
+        self.has_sizes = has_static_shapes(ports)
+        self.total_macs = total(count.by_kind.values())
 
     def graph(self, graph: Graph) -> dict[str, Any]:
         """Describes a graph's boxes. Nodes that only unpack a constant appear as that constant."""
@@ -92,21 +99,39 @@ class _Describer:
         }
 
     def _node(self, node: Node, weights: list[Tensor]) -> dict[str, Any]:
-        first = self.inference.tensors.get(node.outputs[0]) if node.outputs else None
+        first = node.outputs[0] if node.outputs else None
         return {
             "role": "node",
             "operator": node.custom_code or node.op,
             "tensors": [self._tensor(tensor, self.layers.get(tensor)) for tensor in node.outputs],
             "constants": [self._tensor(tensor, None) for tensor in weights],
             "bytes": sum(tensor.data.size for tensor in weights if tensor.data is not None),
-            "macs": self.macs.get(first) if first else None,
+            "macs": _number(self.macs.get(first, _uncounted(node))) if first else _uncounted(node),
             "options": options_of(node),
-        }
+            "calls": _calls(node),
+        } | ({"iterations": _number(self.iterations[first])} if first in self.iterations else {})
 
     def _tensor(self, tensor: Tensor, difference: Difference | None) -> dict[str, Any]:
         shape = shape_of(self.inference.tensors.get(tensor, tensor))
         described = {"name": tensor.name, "dtype": str(tensor.dtype), "shape": shape}
         return described | _ranges(tensor) | ({"error": difference.to_json()} if difference else {})
+
+
+def _number(count: Dim | None) -> int | None:
+    return count if isinstance(count, int) else None
+
+
+def _uncounted(node: Node) -> int | None:
+    """Returns the MACs of a node that was not counted: none, if its operator never has any."""
+    kind = OPERATORS.get(node.kind)
+    return 0 if kind and not kind.defines("macs") and not kind.subgraph_options else None
+
+
+def _calls(node: Node) -> list[dict[str, Any]]:
+    """Lists the subgraphs that a node runs, each with its role, such as "body"."""
+    fields = node.options.fields if node.options else {}
+    names = OPERATORS.get(node.kind, Operator).subgraph_options
+    return [{"role": name.split("_")[0], "graph": fields[name]} for name in names if name in fields]
 
 
 def _ranges(tensor: Tensor) -> dict[str, Any]:

@@ -36,6 +36,15 @@ function storageFacts(tensor) {
   ]);
 }
 
+function costFacts(box) {
+  const count = (value) => (value === null ? "unknown" : value && whole(value));
+  return facts([
+    ["Multiply-accumulates", count(box.macs) || null],
+    ["Iterations", count(box.iterations)],
+    ["Constants", bytes(box.bytes)],
+  ]);
+}
+
 function rangeFacts(tensor) {
   const labels = { limits: tensor.scales ? "Type holds" : "Calibrated", first: "Reference", second: "This model" };
   const rows = rangesOf(tensor).map(([kind, ends]) => [[make(`i.key.${kind}`), labels[kind]], span(ends)]);
@@ -55,6 +64,7 @@ class DetailsView {
     const hadFocus = this.view.contains(document.activeElement);
     fill(this.view, selected ? this.about(selected) : this.overview());
     this.view.scrollTop = 0;
+    this.view.classList.toggle("has-selection", Boolean(selected));
     if (hadFocus) this.view.focus({ preventScroll: true });
   }
 
@@ -73,6 +83,19 @@ class DetailsView {
     return [boxes.slice(0, MOST_LINKS).map(link), rest > 0 && make("p.note", `and ${whole(rest)} more`)];
   }
 
+  subgraphs(box) {
+    const link = ({ role, graph }) =>
+      button("button.link", () => this.state.open(graph), make("span.operator", role), nameTag(graphTitle(graph)), make("span", "›"));
+    return box.calls.map(link);
+  }
+
+  /** Links to the nodes that run the graph on show. */
+  callers() {
+    const { graphs, boxes } = this.state;
+    const runsIt = (box) => box.calls.some((call) => call.graph.boxes === boxes);
+    return this.links(graphs.flatMap((graph) => graph.boxes.filter(runsIt)));
+  }
+
   about(box) {
     const { measure, comparison } = this.state;
     const { tensor, error } = box;
@@ -86,6 +109,7 @@ class DetailsView {
     const renamed = error && error.first_name !== tensor.name;
     return [
       make("section", title, tensor && stored(tensor)),
+      section("Runs", this.subgraphs(box)),
       section(
         "Error",
         error ? errorFacts(error) : comparison && make("p.note", "Nothing in the reference was compared with it."),
@@ -94,7 +118,7 @@ class DetailsView {
       section("Range", tensor && rangeFacts(tensor)),
       section("Reads", this.links(box.sources)),
       section("Feeds", this.links(box.readers)),
-      section("Cost", facts([["Multiply-accumulates", box.macs ? whole(box.macs) : null], ["Constants", bytes(box.bytes)]])),
+      section("Cost", costFacts(box)),
       section("Options", facts(Object.entries(box.options ?? {}).map(([name, value]) => [name, String(value)]))),
       section("Constants", box.constants?.map(stored)),
       section("Other outputs", box.tensors.filter((other) => other !== tensor).map(stored)),
@@ -109,8 +133,9 @@ class DetailsView {
     const operators = [...Map.groupBy(boxes.filter((box) => box.role === "node"), (box) => box.operator)];
     operators.sort(([, a], [, b]) => b.length - a.length);
     const port = ({ tensor }) => [make("p.full-name", tensor.name), tensor.error ? errorFacts(tensor.error) : storageFacts(tensor)];
-    const keys = [["↑ ↓ ← →", "Move"], ["/", "Find"], ["+ −", "Zoom"], ["Esc", "Back here"]];
+    const keys = [["↑ ↓ ← →", "Move"], ["/", "Find"], ["+ −", "Zoom"], ["Enter", "Open a subgraph"], ["Esc", "Back here"]];
     return [
+      section("Run by", this.callers()),
       !comparison && section("Inputs", boxes.filter((box) => box.role === "input").slice(0, MOST_LINKS).map(port)),
       section("Outputs", outputs.slice(0, MOST_LINKS).map(port)),
       section(comparison ? "Worst layers" : "Costliest layers", this.links(ranked.slice(0, 5))),

@@ -2,7 +2,7 @@
 
 const BOX = { width: 224, height: 42, pitch: 72 };
 const MARGIN = 22;
-const ZOOM = { least: 0.12, most: 1.6, leastAtFirst: 0.85, withText: 0.4, step: 1.25 };
+const ZOOM = { leastAcross: 0.25, most: 1.6, leastAtFirst: 0.85, withText: 0.4, step: 1.25 };
 const SPARE_ROWS = 40;
 
 class GraphView {
@@ -16,13 +16,16 @@ class GraphView {
     const [closer, farther] = [ZOOM.step, 1 / ZOOM.step].map((by) => () => this.zoomTo(this.zoom * by));
     byId("zoom-in").addEventListener("click", closer);
     byId("zoom-out").addEventListener("click", farther);
-    byId("zoom-fit").addEventListener("click", () => this.fit());
+    byId("zoom-fit").addEventListener("click", () => this.zoomTo(this.fittingZoom()));
     byId("widen").addEventListener("click", ({ target }) => {
       target.ariaPressed = document.body.classList.toggle("wide");
       this.zoomTo(this.comfortableZoom());
       state.select(state.selected);
     });
-    onKeys(this.view, {
+    document.addEventListener("keydown", ({ key, target }) => {
+      if (key === "Enter" && !target.matches("button, input, select")) this.enter(state.selected);
+    });
+    onKeys(document, {
       ArrowUp: () => this.step((box) => this.nearest(box, box.sources)),
       ArrowDown: () => this.step((box) => this.nearest(box, box.readers)),
       ArrowLeft: () => this.step((box) => this.beside(box, -1)),
@@ -40,7 +43,10 @@ class GraphView {
     this.view.addEventListener("pointerdown", () => (dragged = 0));
     byId("extent").addEventListener("click", (event) => {
       const element = event.target.closest(".box");
-      if (dragged < 5) this.state.select(element && this.state.boxes[element.dataset.index]);
+      const box = element && this.state.boxes[element.dataset.index];
+      if (dragged >= 5) return;
+      if (box?.calls.length && (event.detail > 1 || event.target.closest(".enter"))) this.enter(box);
+      else this.state.select(box);
     });
     this.view.addEventListener("pointermove", (event) => {
       if (event.buttons !== 1 || event.pointerType !== "mouse") return;
@@ -53,6 +59,12 @@ class GraphView {
       this.zoomTo(this.zoom * 1.004 ** -clamp(event.deltaY, -50, 50), event);
     };
     this.view.addEventListener("wheel", pinch, { passive: false });
+  }
+
+  /** Opens a node's subgraph: the body of a loop, or else the first. */
+  enter(box) {
+    const call = box?.calls.find(({ role }) => role === "body") ?? box?.calls[0];
+    if (call) this.state.open(call.graph);
   }
 
   load() {
@@ -70,9 +82,14 @@ class GraphView {
     return clamp((this.view.clientWidth - 1) / this.width, ZOOM.leastAtFirst, 1);
   }
 
-  fit() {
+  fittingZoom() {
     const { clientWidth, clientHeight } = this.view;
-    this.zoomTo(Math.min(clientWidth / this.width, clientHeight / this.height, 1));
+    return Math.min((clientWidth - 1) / this.width, (clientHeight - 1) / this.height, 1);
+  }
+
+  /** A deep graph goes on shrinking in height alone, so that it does not fade to a hairline. */
+  get zoomAcross() {
+    return Math.max(this.zoom, Math.min(ZOOM.leastAcross, (this.view.clientWidth - 1) / this.width));
   }
 
   /** Zooms about the pointer, or else about the middle of the view. */
@@ -81,24 +98,26 @@ class GraphView {
     const x = pointer?.clientX ?? frame.x + frame.width / 2;
     const y = pointer?.clientY ?? frame.y + frame.height / 2;
     const before = byId("extent").getBoundingClientRect();
-    const zoom = clamp(wanted, ZOOM.least, ZOOM.most);
-    const growth = zoom / this.zoom;
-    this.zoom = zoom;
-    byId("extent").style.cssText = `width:${this.width * zoom}px;height:${this.height * zoom}px`;
-    byId("world").style.transform = `scale(${zoom})`;
+    this.zoom = clamp(wanted, Math.min(this.fittingZoom(), ZOOM.leastAcross), ZOOM.most);
+    const { zoom, zoomAcross } = this;
+    byId("extent").style.cssText = `width:${this.width * zoomAcross}px;height:${this.height * zoom}px`;
+    byId("world").style.cssText = `transform:scale(${zoomAcross},${zoom});--zoom:${zoom}`;
     byId("world").classList.toggle("far", zoom < ZOOM.withText);
     const after = byId("extent").getBoundingClientRect();
-    this.view.scrollBy(after.x + (x - before.x) * growth - x, after.y + (y - before.y) * growth - y);
+    this.view.scrollBy(
+      after.x + ((x - before.x) * after.width) / (before.width || 1) - x,
+      after.y + ((y - before.y) * after.height) / (before.height || 1) - y,
+    );
     this.draw(true);
   }
 
   reveal(box) {
-    const { view, zoom } = this;
-    const centred = (middle, size, start, room) =>
+    const { view } = this;
+    const centred = (zoom, middle, size, start, room) =>
       Math.abs(middle * zoom - start - room / 2) > (room - size * zoom) / 2 ? middle * zoom - room / 2 : start;
     view.scrollTo(
-      centred(box.column - this.left, BOX.width, view.scrollLeft, view.clientWidth),
-      centred(this.top(box.row) + BOX.height / 2, 3 * BOX.height, view.scrollTop, view.clientHeight),
+      centred(this.zoomAcross, box.column - this.left, BOX.width, view.scrollLeft, view.clientWidth),
+      centred(this.zoom, this.top(box.row) + BOX.height / 2, 3 * BOX.height, view.scrollTop, view.clientHeight),
     );
   }
 
@@ -153,6 +172,7 @@ class GraphView {
       make("b.clip", box.operator),
       make("span", measure.label(box)),
       nameTag(box.name),
+      box.calls.length > 0 && make("span.enter", "Open ›"),
     );
     const left = box.column - this.left - BOX.width / 2;
     element.style.cssText = `left:${left}px;top:${this.top(box.row)}px;width:${BOX.width}px;height:${BOX.height}px`;

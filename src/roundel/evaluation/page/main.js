@@ -7,30 +7,42 @@ const chooser = byId("graphs");
 
 const state = {
   comparison: content.comparison,
+  graphs,
+  /** The boxes of the graph on show. */
   boxes: [],
   measure: null,
   selected: null,
-  /** The boxes that match the search. */
+  isSearching: false,
+  /** The boxes that match the search, in all graphs. */
   found: new Set(),
 
   select(box) {
+    if (box) state.open(box.graph);
     state.selected = box ?? null;
     for (const view of views) view.update(true);
+  },
+
+  /** Shows a graph as a new entry of the browser's history. */
+  open(graph) {
+    if (graph.boxes === state.boxes) return;
+    history.pushState(null, "", `#graph-${graph.number}`);
+    showGraph(graph);
   },
 };
 const table = new TableView(state);
 const views = [new GraphView(state), table, new ProfileView(state), new DetailsView(state)];
 
 function find() {
-  const words = search.value.toLowerCase().split(/\s+/);
+  const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+  const boxes = graphs.flatMap((graph) => graph.boxes);
   // Fused layers' names are full of operators, so an operator's name matches only that operator.
-  const operators = new Set(state.boxes.map((box) => box.operator.toLowerCase()));
+  const operators = new Set(boxes.map((box) => box.operator.toLowerCase()));
   const has = (box, word) => (operators.has(word) ? box.operator.toLowerCase() === word : box.words.includes(word));
-  state.found = new Set(state.boxes.filter((box) => words.every((word) => has(box, word))));
+  state.isSearching = words.length > 0;
+  state.found = new Set(boxes.filter((box) => words.every((word) => has(box, word))));
 }
 
-function openGraph(number) {
-  const { boxes } = graphs[number];
+function showGraph({ boxes, number }) {
   const measure = state.comparison ? errorMeasure(boxes, state.comparison.threshold) : costMeasure(boxes);
   Object.assign(state, { boxes, measure, selected: null });
   chooser.value = number;
@@ -39,10 +51,17 @@ function openGraph(number) {
   state.select(null);
 }
 
+function showGraphInAddress() {
+  showGraph(graphs[location.hash.match(/^#graph-(\d+)$/)?.[1]] ?? graphs[0]);
+}
+
+/** Steps through the table's lines, and on into the other graphs. */
 function goToMatch(step) {
-  const { lines } = table;
-  const place = lines.indexOf(state.selected);
-  if (lines.length) state.select(lines.at(place < 0 ? Math.min(step, 0) : (place + step) % lines.length));
+  const matchesIn = ({ boxes }) => (boxes === state.boxes ? table.lines : boxes.filter((box) => state.found.has(box)));
+  const shown = Number(chooser.value);
+  const matches = [...graphs.slice(shown), ...graphs.slice(0, shown)].flatMap(matchesIn);
+  const place = matches.indexOf(state.selected);
+  if (matches.length) state.select(matches.at(place < 0 ? Math.min(step, 0) : (place + step) % matches.length));
 }
 
 search.addEventListener("input", () => {
@@ -72,12 +91,10 @@ byId("theme").addEventListener("click", () => {
   dataset.theme = isDark ? "light" : "dark";
 });
 
-fill(chooser, graphs.map((graph, number) => new Option(`${number}: ${graph.name || "unnamed graph"}`, number)));
+fill(chooser, graphs.map((graph) => new Option(graphTitle(graph), graph.number)));
 chooser.hidden = graphs.length < 2;
-chooser.addEventListener("change", () => openGraph(Number(chooser.value)));
+chooser.addEventListener("change", () => state.open(graphs[chooser.value]));
+addEventListener("popstate", showGraphInAddress);
 
-showSummary(content, (box) => {
-  if (state.boxes !== graphs[0].boxes) openGraph(0);
-  state.select(box);
-});
-openGraph(0);
+showSummary(content, state.select);
+showGraphInAddress();

@@ -4,20 +4,23 @@
 const sqnrOf = (error) => (error ? (error.sqnr ?? (error.identical ? Infinity : -Infinity)) : undefined);
 
 /** Adds to each box what the views share. */
-function prepare(graph) {
+function prepare(graph, number, graphs) {
+  graph.number = number;
   graph.boxes.forEach((box, index) => {
     const compared = box.tensors.filter((tensor) => tensor.error);
     const tensor = least(compared, ({ error }) => sqnrOf(error)) ?? box.tensors[0];
     const words = [box.operator, ...box.tensors.flatMap((t) => [t.name, t.dtype, t.error?.first_name])];
-    Object.assign(box, { index, tensor, readers: [], name: tensor?.name ?? "", error: tensor?.error });
+    Object.assign(box, { graph, index, tensor, readers: [], name: tensor?.name ?? "", error: tensor?.error });
     box.sqnr = sqnrOf(box.error);
     box.words = words.join("\n").toLowerCase();
     box.sources = box.sources.map((source) => graph.boxes[source]);
+    box.calls = (box.calls ?? []).filter((call) => graphs[call.graph]).map((call) => ({ ...call, graph: graphs[call.graph] }));
     for (const source of box.sources) source.readers.push(box);
   });
   return graph;
 }
 
+const hasComparedLayers = (boxes) => boxes.some((box) => box.role === "node" && box.error);
 const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1] ?? -Infinity;
 
 function errorMeasure(boxes, threshold) {
@@ -28,7 +31,7 @@ function errorMeasure(boxes, threshold) {
   const best = Math.min(least([threshold, ...finite], (sqnr) => -sqnr), Math.max(median(finite), threshold) + 24) + 6;
   const height = (sqnr) => clamp((best - sqnr) / (best - worst), 0.03, 1);
   return {
-    title: "Error by layer: taller is worse",
+    title: hasComparedLayers(boxes) ? "Error by layer: taller is worse" : "The layers of this graph were not compared",
     legend: [...steps.map((step) => `≥ ${number(step)}`), `< ${number(steps[3])} dB`].map(
       (label, level) => [`error-${level}`, label],
     ),
@@ -50,7 +53,7 @@ function costMeasure(boxes) {
       .filter(() => most > 1),
     colour: (box) => (box.macs ? `cost-${steps.filter((step) => height(box) >= step).length}` : ""),
     height,
-    label: (box) => (box.macs ? amount(box.macs) : ""),
+    label: (box) => (box.macs || box.macs === null ? macsOf(box) : ""),
   };
 }
 

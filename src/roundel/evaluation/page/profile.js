@@ -15,7 +15,7 @@ class ProfileView {
     fill(byId("legend"), legend.map(([colour, label]) => make("span", make(`i.dot.${colour}`), label)));
   }
 
-  /** Where layers have to share a bar, it stands for the tallest. */
+  /** Where layers have to share a bar, it stands for the tallest of those that the search found. */
   update() {
     const { boxes, measure } = this.state;
     const perBar = Math.ceil((boxes.length * NARROWEST_BAR) / (this.view.clientWidth || 1));
@@ -29,11 +29,12 @@ class ProfileView {
 
   bar(boxes) {
     const { measure, selected, found } = this.state;
-    const tallest = least(boxes, (box) => -measure.height(box));
+    const matches = boxes.filter((box) => found.has(box));
+    const tallest = least(matches.length ? matches : boxes, (box) => -measure.height(box));
     const bar = make(`div.bar.${measure.colour(tallest)}`, make("i"));
     bar.firstChild.style.height = `${100 * measure.height(tallest)}%`;
     bar.classList.toggle("selected", boxes.includes(selected));
-    bar.classList.toggle("dimmed", !boxes.some((box) => found.has(box)));
+    bar.classList.toggle("dimmed", !matches.length);
     bar.title = `${tallest.operator} ${shortName(tallest.name)}\n${measure.label(tallest)}`;
     bar.addEventListener("click", () => this.state.select(tallest));
     return bar;

@@ -13,10 +13,8 @@ function withUnit(text) {
 function comparisonFigures(boxes, { accuracy, threshold }, show) {
   const outputs = boxes.filter((box) => box.role === "output" && box.error);
   const worst = least(outputs, (box) => box.sqnr);
-  const diverged = boxes.find((box) => box.sqnr < threshold);
   const top = outputs[0]?.error;
   const change = accuracy && 100 * (accuracy[1] - accuracy[0]);
-  const place = diverged && (diverged.role === "node" ? `Node ${diverged.position}` : `The ${diverged.role}`);
   return [
     worst && headline(
       outputs.length > 1 ? `Worst of ${outputs.length} outputs` : "Output SQNR",
@@ -34,12 +32,22 @@ function comparisonFigures(boxes, { accuracy, threshold }, show) {
       withUnit(percent(top.top1_match)),
       top.top5_match == null ? "of the samples" : `top-5 ${percent(top.top5_match)}`,
     ),
-    headline(
-      "First divergence",
-      diverged ? button("button", () => show(diverged), place) : "None",
-      diverged ? `${diverged.operator}, ${decibels(diverged.sqnr)}` : `all above ${number(threshold)} dB`,
-    ),
+    headline("First divergence", ...divergence(boxes, threshold, show)),
   ];
+}
+
+/** Returns the value and the note. Layers that were not compared say nothing either way. */
+function divergence(boxes, threshold, show) {
+  if (!hasComparedLayers(boxes)) return ["Unknown", "layers were not compared"];
+  const diverged = boxes.find((box) => box.sqnr < threshold);
+  if (diverged) {
+    const place = diverged.role === "node" ? `Node ${diverged.position}` : `The ${diverged.role}`;
+    return [button("button", () => show(diverged), place), `${diverged.operator}, ${decibels(diverged.sqnr)}`];
+  }
+  const nodes = boxes.filter((box) => box.role === "node");
+  const compared = nodes.filter((box) => box.error).length;
+  const which = compared < nodes.length ? `${whole(compared)} of ${whole(nodes.length)} compared, all` : "all";
+  return ["None", `${which} above ${number(threshold)} dB`];
 }
 
 function modelFigures(boxes, content) {
@@ -47,9 +55,9 @@ function modelFigures(boxes, content) {
   const types = [...Map.groupBy(nodes.flatMap((box) => box.constants), (tensor) => tensor.dtype).keys()];
   return [
     headline("Nodes", whole(nodes.length), counted(new Set(nodes.map((box) => box.operator)).size, "kind")),
-    content.has_macs
-      ? headline("MACs", withUnit(amount(sum(nodes.map((box) => box.macs ?? 0)))), "for one run")
-      : headline("MACs", "?", "depend on the input shapes"),
+    content.macs === null
+      ? headline("MACs", "Unknown", content.has_sizes ? "depend on data or an operator" : "depend on the input shapes")
+      : headline("MACs", withUnit(content.macs ? amount(content.macs) : "0"), "for one run"),
     headline("Constants", withUnit(bytes(content.constant_bytes)), types.sort().join(", ")),
   ];
 }

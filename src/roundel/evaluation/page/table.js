@@ -18,7 +18,7 @@ function tableColumns({ comparison, measure, boxes }) {
     },
   ];
   const range = {
-    title: "Range", width: 112, direction: -1,
+    title: "Range", width: 112, kind: "spare", direction: -1,
     key: (box) => widest(box) && widest(box)[1] - widest(box)[0],
     cell: (box) => widest(box) && [rangeChart(box.tensor), make("div.ends.clip", span(widest(box)))],
   };
@@ -35,10 +35,10 @@ function tableColumns({ comparison, measure, boxes }) {
   return [
     ...first,
     {
-      title: "Output", width: 124, direction: -1, key: elements,
+      title: "Output", width: 124, kind: "spare", direction: -1, key: elements,
       cell: ({ tensor }) => tensor && [shapeOf(tensor), make("div.ends", tensor.dtype)],
     },
-    { ...figure("MACs", 88, (box) => box.macs), cell: dotted((box) => amount(box.macs)) },
+    { ...figure("MACs", 88, (box) => box.macs), cell: (box) => (box.macs === null ? "?" : dotted(macsOf)(box)) },
     figure("Constants", 92, (box) => box.bytes || null, bytes, "optional"),
     ...(boxes.some(widest) ? [{ ...range, kind: "last-choice" }] : []),
   ];
@@ -102,8 +102,8 @@ class TableView {
     const { found, boxes, selected } = this.state;
     this.lines = this.ordered.filter((box) => found.has(box));
     const roles = [...Map.groupBy(boxes, (box) => box.role)].map(([role, { length }]) => counted(length, role));
-    byId("count").textContent =
-      found.size < boxes.length ? `${whole(found.size)} of ${whole(boxes.length)} match` : roles.join(", ");
+    const matches = `${whole(this.lines.length)} of ${whole(boxes.length)} match`;
+    fill(byId("count"), this.state.isSearching ? [matches, this.matchesElsewhere()] : [roles.join(", ")]);
     this.table.ariaRowCount = this.lines.length + 1;
     this.draw(true);
     const top = this.lines.indexOf(selected) * LINE_HEIGHT;
@@ -113,6 +113,15 @@ class TableView {
       this.view.scrollTop = Math.abs(nearest - this.view.scrollTop) > LINE_HEIGHT ? top - room / 2 : nearest;
       this.draw(false);
     }
+  }
+
+  /** Returns a link to the first match in each of the other graphs. */
+  matchesElsewhere() {
+    const { found, boxes } = this.state;
+    const others = [...Map.groupBy(found, (box) => box.graph)].filter(([graph]) => graph.boxes !== boxes);
+    return others.map(([graph, matches]) =>
+      button("button", () => this.state.select(matches[0]), `${whole(matches.length)} in ${graphTitle(graph)}`),
+    );
   }
 
   draw(changed) {

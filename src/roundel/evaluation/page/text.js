@@ -28,17 +28,17 @@ function button(kind, action, ...children) {
   return element;
 }
 
-/** Runs the action that is listed for a key, unless the browser has a use for the chord. */
+/** Runs the action that is listed for a key, unless the browser or the focused element has a use for it. */
 function onKeys(element, actions) {
   element.addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.altKey || !Object.hasOwn(actions, event.key)) return;
+    if (event.defaultPrevented || (element === document && event.target.matches("input, select"))) return;
     event.preventDefault();
     actions[event.key](event);
   });
 }
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-const sum = (values) => values.reduce((total, value) => total + value, 0);
 const least = (items, key) => items.reduce((a, b) => (key(b) < key(a) ? b : a), items[0]);
 
 const NOTHING = "–";
@@ -62,6 +62,8 @@ function scaled(value, step, units) {
 }
 
 const amount = (value) => scaled(value, 1000, ["", "k", "M", "G", "T"]);
+const macsOf = (box) => (box.macs === null ? "?" : amount(box.macs));
+const graphTitle = (graph) => `${graph.number}: ${graph.name || "unnamed graph"}`;
 const bytes = (value) => scaled(value, 1024, ["B", "KiB", "MiB", "GiB"]);
 const span = ([low, high]) => `${number(low)} to ${number(high)}`;
 const shapeOf = (tensor) => tensor.shape.map((n) => (typeof n === "number" ? n : "?")).join("×") || "scalar";
