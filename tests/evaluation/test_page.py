@@ -237,7 +237,7 @@ def test_a_loop_opens_its_body_and_history_keeps_the_dropdown_right(visit):
 def test_search_reaches_into_subgraphs(visit):
     page = visit(inspected(repeated_dense(25)))
     page["#search"].send_keys("fully_connected")
-    assert page.texts("#count button") == ["1 in 2: turn"]
+    assert page.texts("#count button") == ["1 in graph 2: turn"]
     page.press(ENTER)
     assert (page.graph(), page.selected()) == (BODY, "FULLY_CONNECTED")
     page.press(ESCAPE + "less")

@@ -120,7 +120,7 @@ class TableView {
     const { found, boxes } = this.state;
     const others = [...Map.groupBy(found, (box) => box.graph)].filter(([graph]) => graph.boxes !== boxes);
     return others.map(([graph, matches]) =>
-      button("button", () => this.state.select(matches[0]), `${whole(matches.length)} in ${graphTitle(graph)}`),
+      button("button", () => this.state.select(matches[0]), `${whole(matches.length)} in graph ${graphTitle(graph)}`),
     );
   }
 
