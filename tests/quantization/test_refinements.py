@@ -8,12 +8,16 @@ from hypothesis import strategies as st
 import roundel
 from roundel.api.model import ir_of
 from roundel.data import open_data
+from roundel.evaluation.probe import ActivationProbe
 from roundel.evaluation.rewrite_record import RewriteRecord
+from roundel.evaluation.shared_probe import SharedProbe
 from roundel.quantization.calibration.im2col import Patches
+from roundel.quantization.calibration.probe_view import ProbeView
 from roundel.quantization.editing import input_named
 from roundel.quantization.gptq import round_to_integers
 from roundel.quantization.ptq.equalization import equalize
 from roundel.quantization.scheme import Scheme
+from roundel.quantization.subgraphs.observed import float_activations
 from tests.support.cases.common import seeds
 from tests.support.engines import assert_agree, interpret
 from tests.support.quantizing import (
@@ -43,7 +47,11 @@ def equalized(s, *outputs, granularity="channel"):
     """The names of the tensors that were rescaled, given that the results have not changed."""
     model, inputs = s.case(*outputs)
     data = open_data([inputs], roundel.Model(model).inputs)
-    result = equalize(model, data, Scheme.of(granularity=granularity))
+    shared = SharedProbe(model, float_activations(model, data))
+    result, factors = equalize(model, data, Scheme.of(granularity=granularity), shared)
+    (sample,) = data
+    (viewed,) = ProbeView(shared, list(factors), factors).runs([sample])
+    assert_agree(viewed, ActivationProbe(result, list(factors)).run(sample))
     assert_agree(interpret(result, inputs), interpret(model, inputs))
     return set(RewriteRecord.of(result).steps)
 
@@ -137,9 +145,10 @@ def test_inputs_that_are_always_zero_leave_plain_rounding():
         ("CONV_2D", 4, [6, 3, 3, 2], {"padding": 1}),
         ("CONV_2D", 65, [2, 3, 3, 65], {}),
         ("DEPTHWISE_CONV_2D", 3, [1, 3, 3, 6], {"depth_multiplier": 2, "stride_w": 2}),
+        ("CONV_2D", 1, [2, 25, 25, 1], {}),
         ("FULLY_CONNECTED", 577, [3, 577], {}),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_patches_times_weights_are_the_layers_outputs(rng, op, depth, shape, options):
     s = Sketch(dtype=F32)

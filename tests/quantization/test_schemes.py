@@ -346,11 +346,11 @@ def test_adjustments_take_the_place_of_weights_and_bias(s, to):
     ranges, scheme = ranges_of(model, [inputs]), Scheme.of(to)
     layer = apply(model, ranges, scheme).layers[y]
     adjustment = Adjustment(layer.qparams.round(layer.weights * 0), np.full(6, 0.5, np.float32))
-    result = apply(model, ranges, scheme, {y: adjustment}).model
+    result = apply(model, ranges, scheme, lambda layer: (layer, adjustment)).model
     outputs = real_outputs(result, interpret(result, stored_inputs(result, inputs)))
     np.testing.assert_allclose(outputs[0], 0.5, atol=0.02)
     with pytest.raises(OptionError, match="another shape"):
-        apply(model, ranges, scheme, {y: Adjustment(bias=np.zeros(5))})
+        apply(model, ranges, scheme, lambda layer: (layer, Adjustment(bias=np.zeros(5))))
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from roundel.evaluation.input_pairing import paired_data
 from roundel.evaluation.map_reduce import map_merge
 from roundel.evaluation.metrics import Difference
 from roundel.evaluation.probe import activations
+from roundel.evaluation.shared_probe import SharedProbe
 from roundel.files import PathLike
 from roundel.ir import DType, Model, Tensor
 from roundel.ir.analysis import UseDef
@@ -82,7 +83,7 @@ class Comparison:
 
 
 def compare(
-    first: Model,
+    source: Model | SharedProbe,
     second: Model,
     data: object,
     *,
@@ -93,12 +94,13 @@ def compare(
     progress: Progress | None = None,
     names: tuple[str, str] = ("the first model", "the second model"),
 ) -> Comparison:
+    first = source.model if isinstance(source, SharedProbe) else source
     if threshold is None:
         threshold = FLOAT_THRESHOLD if _is_float(first) and _is_float(second) else ROUGH_THRESHOLD
     elif not isinstance(threshold, Real) or not isfinite(threshold):
         raise OptionError(f"threshold is {threshold!r:.40}, but must be a number of decibels")
     models = (
-        ProbedModel(first, names[0], layers, is_first=True),
+        ProbedModel(source, names[0], layers, is_first=True),
         ProbedModel(second, names[1], layers),
     )
     if len(first.main.outputs) != len(second.main.outputs):

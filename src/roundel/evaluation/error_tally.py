@@ -18,6 +18,7 @@ from roundel.evaluation.parts import PartFinder
 from roundel.evaluation.probe import ActivationProbe, activations, real_values
 from roundel.evaluation.ranked_rows import pair_rows, rankings
 from roundel.evaluation.rewrite_record import RewriteRecord
+from roundel.evaluation.shared_probe import SharedProbe, result_tensors
 from roundel.evaluation.tensor_matching import (
     CONVERSIONS,
     TensorMatch,
@@ -36,13 +37,17 @@ _Values = dict[Tensor, Array]
 class ProbedModel:
     """One of the two models, with a probe of its tensors and its equalization factors."""
 
-    def __init__(self, model: Model, name: str, layers: bool, *, is_first: bool = False) -> None:
+    def __init__(
+        self, source: Model | SharedProbe, name: str, layers: bool, *, is_first: bool = False
+    ) -> None:
+        self._shared = source if isinstance(source, SharedProbe) and not layers else None
+        model = source.model if isinstance(source, SharedProbe) else source
         self.name, self.graph = name, model.main
         inner = activations(self.graph) if layers else []
         #: The tensors that may be compared.
         self.tensors = list(dict.fromkeys([*self.graph.outputs, *inner]))
         # The first model also shows how its outputs are assembled and ranked.
-        extra = [*PartFinder(self.graph).tensors, *rankings(self.graph)] if is_first else []
+        extra = result_tensors(self.graph) if is_first else []
         self.probe = ActivationProbe(model, list(dict.fromkeys([*self.tensors, *extra])))
         with located(name):
             record = RewriteRecord.of(model)
@@ -59,7 +64,8 @@ class ProbedModel:
 
     def runs(self, samples: Iterable[Sample]) -> Iterator[_Values]:
         with located(self.name):
-            for values in self.probe.runs(samples):
+            runs = self._shared.result_runs if self._shared else self.probe.runs
+            for values in runs(samples):
                 yield dict(zip(self.probe.tensors, values, strict=True))
 
     def original(self, tensor: Tensor, stored: Array) -> Array:

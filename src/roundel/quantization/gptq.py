@@ -39,15 +39,15 @@ class Gptq:
         # In rounding order, the damped Hessian is U D U.T for a unit upper triangular U. That is
         # the Cholesky factorization of the reversed matrix, so the paper's inverse is not needed.
         reverse = self._order[..., ::-1]
-        damped = _take_rows(_take_rows(hessian, reverse).mT, reverse).mT.astype(np.float64)
+        damped = _permuted(hessian, reverse)
         damped_diagonal = np.einsum("...ii->...i", damped)
         damped_diagonal += np.take_along_axis(np.broadcast_to(damping, diagonal.shape), reverse, -1)
         lower = np.linalg.cholesky(damped)
         roots = np.diagonal(lower, axis1=-2, axis2=-1).copy()
-        lower /= roots[..., np.newaxis, :]
+        lower = np.divide(lower, roots[..., np.newaxis, :], dtype=np.float32)
 
         #: U.T. Entry [k, j] is how much of the j-th rounded column's error the k-th takes up.
-        self._feedback = np.ascontiguousarray(lower[..., ::-1, ::-1].mT, np.float32)
+        self._feedback = np.ascontiguousarray(lower[..., ::-1, ::-1].mT)
         #: D, by column: the cost of a squared unit of rounding error, after compensation.
         self.column_costs = np.take_along_axis(np.square(roots), np.argsort(reverse), axis=-1)
 
@@ -74,6 +74,15 @@ class Gptq:
         return _take_rows(targets, np.argsort(self._order))
 
 
+def _permuted(hessian: Array, order: Array) -> Array:
+    """Returns a Hessian, or each of a batch, in float64 with its rows and columns in that order."""
+    rows = _take_rows(hessian, order)
+    permuted = np.empty(hessian.shape, np.float64)
+    for index in np.ndindex(order.shape[:-1]):
+        permuted[index] = rows[index].take(order[index], axis=1)
+    return permuted
+
+
 def _take_rows(matrix: Array, order: Array) -> Array:
     """Returns a copy of a matrix, or of each matrix of a batch, with its rows in that order."""
     if order.ndim == 1:
@@ -89,32 +98,35 @@ def round_to_integers(
     greatest: Array | int,
     *,
     damping: float = 0.01,
+    noise: Array | float = 0.0,
 ) -> Array:
     """Returns integers q within the limits that make e @ hessian @ e small, for e = w - q * scale.
 
     `weights` are [..., rows, columns], and `hessian` is [..., columns, columns]. Scales and limits
-    broadcast to the weights, so they may differ by row or by block. `damping` is a fraction of the
-    Hessian's mean diagonal.
+    broadcast to [..., rows, 1]. `damping` is a fraction of the Hessian's mean diagonal, and `noise`
+    is added to that diagonal. The integers are held in float32.
     """
     row_count, column_count = weights.shape[-2:]
+    diagonal = np.diagonal(hessian, axis1=-2, axis2=-1) + noise
+    mean_diagonal = diagonal.mean(-1, np.float64, keepdims=True)
+    added = np.where(mean_diagonal > 0, damping * mean_diagonal + noise, 1)
     hessian = hessian.reshape(-1, column_count, column_count)
-    mean_diagonal = np.diagonal(hessian, axis1=1, axis2=2).mean(1, np.float64, keepdims=True)
-    gptq = Gptq(hessian, np.where(mean_diagonal > 0, damping * mean_diagonal, 1))
+    gptq = Gptq(hessian, added.reshape(len(hessian), -1))
 
-    def by_column(values: Array | int) -> Array:
-        broadcast = np.broadcast_to(np.asarray(values, np.float32), weights.shape)
-        return broadcast.reshape(len(hessian), row_count, column_count).mT
+    def by_row(values: Array | int) -> Array:
+        broadcast = np.broadcast_to(values, (*weights.shape[:-1], 1))
+        return np.ascontiguousarray(broadcast.reshape(len(hessian), row_count), np.float32)
 
-    columns, scale, low, high = map(by_column, (weights, scales, least, greatest))
-    batch = np.arange(len(hessian))
+    # Rows are independent, so each can be counted in its own steps.
+    in_steps = np.divide(weights, scales, dtype=np.float32).reshape(-1, row_count, column_count)
+    low, high = by_row(least), by_row(greatest)
 
-    def round_column(index: list[int], values: Array) -> Array:
-        at = batch, np.array(index)
-        step = scale[at]
-        return np.asarray(np.rint(values / step).clip(low[at], high[at]) * step)
+    def round_column(_: list[int], values: Array) -> Array:
+        np.maximum(np.rint(values, out=values), low, out=values)
+        return np.asarray(np.minimum(values, high, out=values))
 
-    integers: Array = np.rint(gptq.compensate(columns, round_column) / scale).clip(low, high)
-    return integers.mT.reshape(weights.shape).astype(np.int32)
+    # It rounds in place, so the compensated weights are the integers.
+    return gptq.compensate(in_steps.mT, round_column).mT.reshape(weights.shape)
 
 
 class BlockDiagonalGptq:

@@ -27,7 +27,6 @@ from roundel.quantization.mixed_precision.precisions import named_layers, usual_
 from roundel.quantization.mixed_precision.search import search
 from roundel.quantization.options import PATTERNS, QuantizeOptions
 from roundel.quantization.ptq.convert import ConvertedModel, apply
-from roundel.quantization.ptq.equalization import equalize
 from roundel.quantization.ptq.quantizer import Quantizer
 from roundel.quantization.result import (
     MAX_EVALUATION_SAMPLES,
@@ -99,16 +98,14 @@ def _calibrate_and_quantize(
     stages: Stages,
 ) -> QuantizationResult:
     model, scheme = _prepare(float_model, scheme, options, options.wants(options.optimize))
-    if options.wants(options.equalize) and scheme.to in ("int8", "uint8", "w4a8"):
-        model = equalize(model, dataset, scheme, executor, stages(0, 0.15))
     quantizer = Quantizer(model, dataset, scheme, options, executor, stages)
     evaluation_data = dataset.spread(MAX_EVALUATION_SAMPLES)
-    scheme = _search_precisions(
-        quantizer, float_model, evaluation_data, options, stages(0.85, 0.95)
-    )
+    scheme = _search_precisions(quantizer, evaluation_data, options, stages(0.85, 0.95))
     quantized = quantizer.build(scheme)
-    comparison = evaluate(float_model, quantized.model, evaluation_data, executor, stages(0.85, 1))
-    return _result(model, quantized, scheme, comparison)
+    comparison = evaluate(
+        quantizer.reference, quantized.model, evaluation_data, executor, stages(0.85, 1)
+    )
+    return _result(quantizer.model, quantized, scheme, comparison)
 
 
 def _fall_back(
@@ -167,7 +164,6 @@ def _without_data(
 
 def _search_precisions(
     quantizer: Quantizer,
-    float_model: Model,
     data: Dataset,
     options: QuantizeOptions,
     progress: Progress,
@@ -175,7 +171,7 @@ def _search_precisions(
     scheme, executor = quantizer.scheme, quantizer.executor
 
     def error_of(model: Model) -> float:
-        outputs = compare(float_model, model, data, layers=False, executor=executor).outputs
+        outputs = compare(quantizer.reference, model, data, layers=False, executor=executor).outputs
         return max(map(relative_error, outputs), default=0)
 
     if options.budget is not None:

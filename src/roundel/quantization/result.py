@@ -11,6 +11,7 @@ from roundel.analysis.json_numbers import finite
 from roundel.data import Dataset
 from roundel.evaluation.comparison import Comparison, NothingToCompareError, compare
 from roundel.evaluation.metrics import Difference
+from roundel.evaluation.shared_probe import SharedProbe
 from roundel.ir import Model, Node
 from roundel.progress import Progress
 from roundel.quantization.scheme import Scheme
@@ -81,7 +82,11 @@ class QuantizationResult:
 
 
 def evaluate(
-    original: Model, quantized: Model, data: Dataset, executor: Executor | None, progress: Progress
+    original: Model | SharedProbe,
+    quantized: Model,
+    data: Dataset,
+    executor: Executor | None,
+    progress: Progress,
 ) -> Comparison | None:
     """Compares the models' outputs.
 

@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import astuple, dataclass
 from functools import cache
 from math import inf, isfinite
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from roundel.ops.tensor.reshape_pad import PadV2
 from roundel.options import one_of, real_number, whole_number
 from roundel.progress import Progress
 from roundel.quantization.calibration import histogram, percentile
+from roundel.quantization.calibration.moments import Moments, MomentsJob, PatchSampler
+from roundel.quantization.calibration.probe_view import Probe
 from roundel.quantization.calibration.ranges import Range, Ranges
 from roundel.quantization.calibration.statistics import (
     Histogram,
@@ -103,13 +105,17 @@ class RangeObserver:
         calibration: Calibration,
         executor: Executor | None = None,
         progress: Progress | None = None,
+        probe: Probe | None = None,
+        moments_job: MomentsJob | None = None,
     ) -> None:
+        """A `moments_job` on the same `probe` is done in the same pass, but for ONE's methods."""
+        self.moments: dict[Tensor, Moments] = {}
         self._outputs = {tensor for graph in model.graphs for tensor in graph.outputs}
         self._use_def = UseDef((n for graph in model.graphs for n in graph.nodes), self._outputs)
         # ONE calibrates only the main graph.
         is_one = calibration.method in ONE_METHODS
         probed = floats_in(activations(model.main)) if is_one else float_activations(model, data)
-        self.probe = ActivationProbe(model, probed)
+        self.probe = probe or ActivationProbe(model, probed)
         self._fixed: dict[Tensor, Range] = {}
         self._observed: dict[Tensor, Statistics] = {}
         self._chosen = cache(self._choose)
@@ -120,8 +126,11 @@ class RangeObserver:
             chunks = percentile.sample_extremes(self.probe, data, executor, progress)
             self._fixed = dict(zip(tensors, calibration.one_ranges(chunks), strict=True))
             return
-        job = _StatisticsJob(self.probe, model, histograms=calibration.method == "histogram")
-        found = map_merge(job, add_each, data, executor, progress, self.probe.chunk_size)
+        histograms = calibration.method == "histogram"
+        job = _StatisticsJob(self.probe, model, moments_job, histograms=histograms)
+        found, moments = map_merge(job, _merge, data, executor, progress, self.probe.chunk_size)
+        if moments_job:
+            self.moments = moments_job.by_output(moments)
         observed = {t: own for t, own in zip(tensors, found, strict=True) if own.samples}
         if calibration.method == "minmax":
             self._fixed = {tensor: (own.low, own.high) for tensor, own in observed.items()}
@@ -169,9 +178,18 @@ class RangeObserver:
         return False
 
 
+_Observed: TypeAlias = tuple[list[Statistics], list[Moments]]
+
+
+def _merge(first: _Observed, second: _Observed) -> _Observed:
+    return add_each(first[0], second[0]), add_each(first[1], second[1])
+
+
 class _StatisticsJob:
-    def __init__(self, probe: ActivationProbe, model: Model, *, histograms: bool) -> None:
-        self.probe, self.histograms = probe, histograms
+    def __init__(
+        self, probe: Probe, model: Model, moments_job: MomentsJob | None, *, histograms: bool
+    ) -> None:
+        self.probe, self.moments_job, self.histograms = probe, moments_job, histograms
         self.inputs = set(model.main.inputs)
         graph = Graph((), (), tuple(node for graph in model.graphs for node in graph.nodes))
         self.logits = {node.inputs[0] for node in graph.nodes if node.op == Softmax.name}
@@ -182,13 +200,16 @@ class _StatisticsJob:
             value is not None and value.min(initial=0) < _MASKED for value in constants
         )
 
-    def __call__(self, samples: Sequence[Sample]) -> list[Statistics]:
+    def __call__(self, samples: Sequence[Sample]) -> _Observed:
         total: list[Statistics] = []
+        sampler = PatchSampler(self.moments_job) if self.moments_job else None
         for sample, probed in zip(samples, self.probe.runs(samples), strict=True):
             pairs = zip(self.probe.tensors, probed, strict=True)
             observed = [self._statistics(sample, tensor, values) for tensor, values in pairs]
             total = add_each(total, observed) if total else observed
-        return total
+            if sampler:
+                sampler.add(probed)
+        return total, sampler.moments() if sampler else []
 
     def _statistics(self, sample: Sample, tensor: Tensor, values: Array) -> Statistics:
         if not values.size and tensor in self.probe.inner:

@@ -1,30 +1,37 @@
 """Accumulates the mean and the mean outer product of each layer's input patches.
 
 The outer product is the Hessian of GPTQ, and the mean serves bias correction. They are kept as
-sums, so that the results of chunks merge.
+sums, so that the results of chunks merge. They are those of the float inputs, and so hold for any
+type that the inputs get: a sample of the inputs' pixels shows what rounding does to them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from zlib import crc32
 
 import numpy as np
 
 from roundel.data import Dataset, Sample
 from roundel.evaluation.map_reduce import map_merge
-from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, Node, Tensor
 from roundel.ir.dims import ceil_div
 from roundel.progress import Progress
-from roundel.quantization.calibration.im2col import Patches
+from roundel.quantization.calibration.im2col import Patches, choose
+from roundel.quantization.calibration.probe_view import Probe
 from roundel.quantization.calibration.statistics import add_each, expect_finite
 from roundel.quantization.editing import input_named
-from roundel.quantization.ptq.qparams import QParams
-from roundel.quantization.ptq.weights import WeightedLayer
 
-#: The patches to take for each layer, over all the samples. More add time, but little accuracy.
-_TARGET_PATCHES = 8192
+#: Moments are taken from at most this many samples.
+MAX_MOMENT_SAMPLES = 1024
+#: The most patches to take for a layer, over all the samples. More add time, but little accuracy.
+_MAX_PATCHES = 8192
+#: A wide layer gets fewer, so that its patches hold about this many values...
+_PATCH_VALUES = 1 << 21
+#: ...but never fewer than so many for each column of a block, or than so many in all.
+_PATCHES_PER_COLUMN, _MIN_PATCHES = 4, 256
+#: How many values of a layer's input are kept as they are.
+_PIXEL_VALUES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -33,9 +40,10 @@ class Moments:
     count: int
     sums: Array
     products: Array
-    #: The sums of the inputs' quantization errors, and of their squares.
-    drift: Array
-    drift_squared: Array
+    #: For each tap, the number of patches in which it meets no padding.
+    covered: Array
+    #: A random choice of the input's pixels or tokens, in arrays of [pixels, channels].
+    pixels: tuple[Array, ...]
 
     def __add__(self, other: "Moments") -> "Moments":
         if not (self.count and other.count):
@@ -45,100 +53,120 @@ class Moments:
             self.count + other.count,
             self.sums + other.sums,
             self.products + other.products,
-            self.drift + other.drift,
-            self.drift_squared + other.drift_squared,
+            self.covered + other.covered,
+            self.pixels + other.pixels,
         )
+
+    def as_patch(self, by_channel: Array) -> Array:
+        """Returns the mean patch of an input that has these values in every pixel."""
+        window = np.outer(self.covered / self.count, by_channel)
+        return self.patches.layout(window[None])[:, :, 0]
 
 
 #: Those of a layer that did not run.
-_NO_MOMENTS = Moments(Patches("", ()), 0, *[np.zeros(0)] * 4)
+_NO_MOMENTS = Moments(Patches("", ()), 0, np.zeros(0), np.zeros(0), np.zeros(0), ())
 
 
 def measure_moments(
-    probe: ActivationProbe,
-    layers: Sequence[WeightedLayer],
+    probe: Probe,
+    layers: Iterable[Node],
     data: Dataset,
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> dict[Tensor, Moments]:
     """Returns moments by the float layers' outputs, for those whose inputs the probe gives."""
-    indices = {tensor: index for index, tensor in enumerate(probe.tensors)}
-    inputs = {layer: input_named(layer.node, "x") for layer in layers}
-    layer_inputs = {
-        layer.node.outputs[0]: _LayerInput(layer.node, indices[x], _qparams_of(layer.x))
-        for layer, x in inputs.items()
-        if x in indices and layer.weights.size
-    }
-    if not layer_inputs:
+    data = data.spread(MAX_MOMENT_SAMPLES)
+    job = MomentsJob(probe, layers, data.count or 1)
+    if not job.inputs:
         return {}
-    job = _MomentsJob(
-        probe, list(layer_inputs.values()), ceil_div(_TARGET_PATCHES, data.count or 1)
-    )
-    found = map_merge(job, add_each, data, executor, progress, probe.chunk_size)
-    return {
-        output: moments
-        for output, moments in zip(layer_inputs, found, strict=True)
-        if moments.count
-    }
+    return job.by_output(map_merge(job, add_each, data, executor, progress, probe.chunk_size))
 
 
-def _qparams_of(x: Tensor) -> QParams | None:
-    is_stored = x.is_quantized and x.dtype.numpy.kind != "f"
-    return QParams.of(x.dtype, x.scale, x.zero_point) if is_stored else None
+class MomentsJob:
+    """Gives a chunk's moments. Layers that take the same patches of one input share theirs."""
 
-
-@dataclass(frozen=True)
-class _LayerInput:
-    node: Node
-    index: int
-    qparams: QParams | None
-
-    def moments(self, patches: Patches, sampled: list[Array]) -> Moments:
-        rows = np.concatenate(sampled, axis=2)
-        drift = np.zeros_like(rows[:, :, :1])
-        if self.qparams:
-            step, (least, most) = (
-                self.qparams.scales[0],
-                self.qparams.limits - self.qparams.zero_points,
-            )
-            stored = np.clip(np.rint(rows / step), int(least), int(most)) * step
-            rows, drift = stored, stored - rows
-        return Moments(
-            patches,
-            rows.shape[2],
-            rows.sum(axis=2, dtype=np.float64),
-            rows.swapaxes(2, 3) @ rows,
-            drift.sum(axis=2, dtype=np.float64),
-            np.square(drift).sum(axis=2, dtype=np.float64),
-        )
-
-
-@dataclass(frozen=True)
-class _MomentsJob:
-    probe: ActivationProbe
-    layer_inputs: list[_LayerInput]
-    patches_per_sample: int
+    def __init__(self, probe: Probe, layers: Iterable[Node], samples: int) -> None:
+        self.probe, self.samples = probe, samples
+        indices = {tensor: index for index, tensor in enumerate(probe.tensors)}
+        sharing: dict[tuple[int, Patches], list[Node]] = {}
+        for layer in layers:
+            patches = Patches.of(layer, 0)
+            if (x := input_named(layer, "x")) in indices and all(patches.shape):
+                windows = replace(patches, shape=patches.shape[1:])
+                sharing.setdefault((indices[x], windows), []).append(layer)
+        #: The index of an input among the probe's tensors, with the layers that read it.
+        self.inputs = [(index, nodes) for (index, _), nodes in sharing.items()]
 
     def __call__(self, samples: Sequence[Sample]) -> list[Moments]:
-        layouts: dict[int, Patches] = {}
-        sampled: Mapping[int, list[Array]] = {
-            number: [] for number in range(len(self.layer_inputs))
-        }
+        sampler = PatchSampler(self)
         for sample, values in zip(samples, self.probe.runs(samples), strict=True):
-            # The same patches wherever the sample was read from, and whichever worker has it.
-            generator = np.random.default_rng([crc32(array.tobytes()) for array in values[:1]])
-            for number, layer_input in enumerate(self.layer_inputs):
-                x = values[layer_input.index]
-                if not x.size:
-                    continue
-                if number not in layouts:
-                    layouts[number] = Patches.of(layer_input.node, x.shape[-1] if x.ndim else 1)
-                expect_finite(sample, self.probe.tensors[layer_input.index], x)
-                sampled[number].append(
-                    layouts[number].sampled(x, self.patches_per_sample, generator)
-                )
+            for index, _ in self.inputs:
+                expect_finite(sample, self.probe.tensors[index], values[index])
+            sampler.add(values)
+        return sampler.moments()
+
+    def by_output(self, found: Sequence[Moments]) -> dict[Tensor, Moments]:
+        return {
+            layer.outputs[0]: replace(
+                moments, patches=replace(moments.patches, shape=Patches.of(layer, 0).shape)
+            )
+            for (_, layers), moments in zip(self.inputs, found, strict=True)
+            for layer in layers
+            if moments.count
+        }
+
+
+class PatchSampler:
+    """Takes patches from the probed values of one chunk of samples."""
+
+    def __init__(self, job: MomentsJob) -> None:
+        self._job = job
+        self._inputs: dict[int, _SampledInput] = {}
+
+    def add(self, values: Sequence[Array]) -> None:
+        # The same patches wherever the sample was read from, and whichever worker has it.
+        generator = np.random.default_rng([crc32(array.tobytes()) for array in values[:1]])
+        for number, (index, layers) in enumerate(self._job.inputs):
+            if (x := values[index]).size:
+                if number not in self._inputs:
+                    self._inputs[number] = _SampledInput(layers[0], x, self._job.samples)
+                self._inputs[number].add(x, generator)
+
+    def moments(self) -> list[Moments]:
         with np.errstate(over="ignore", invalid="ignore"):
+            # Each input's patches are freed as soon as they have been multiplied.
             return [
-                layer_input.moments(layouts[n], sampled[n]) if sampled[n] else _NO_MOMENTS
-                for n, layer_input in enumerate(self.layer_inputs)
+                self._inputs.pop(number).moments() if number in self._inputs else _NO_MOMENTS
+                for number in range(len(self._job.inputs))
             ]
+
+
+class _SampledInput:
+    def __init__(self, layer: Node, first: Array, samples: int) -> None:
+        self._layout = layout = Patches.of(layer, first.shape[-1] if first.ndim else 1)
+        depth = layout.groups * layout.channels
+        affordable = _PATCH_VALUES // (depth * layout.taps)
+        wanted = max(affordable, _PATCHES_PER_COLUMN * layout.block_columns, _MIN_PATCHES)
+        self._patches_each = ceil_div(min(wanted, _MAX_PATCHES), samples)
+        self._pixels_each = ceil_div(min(ceil_div(_PIXEL_VALUES, depth), _MAX_PATCHES), samples)
+        self._patches: list[Array] = []
+        self._pixels: list[Array] = []
+        self._covered = np.zeros(layout.taps)
+
+    def add(self, x: Array, generator: np.random.Generator) -> None:
+        patches, pixels = (
+            self._layout.sampled(x, self._patches_each, generator),
+            self._layout.pixels(x),
+        )
+        self._patches.append(patches)
+        self._covered += self._layout.coverage(x) * patches.shape[2]
+        self._pixels.append(pixels[choose(len(pixels), self._pixels_each, generator)])
+
+    def moments(self) -> Moments:
+        first, count = self._patches[0], sum(part.shape[2] for part in self._patches)
+        # NumPy calls BLAS's SYRK for a matrix times its own transpose, if the rows are contiguous.
+        rows = np.empty((*first.shape[:2], count, first.shape[3]), np.float32)
+        np.concatenate(self._patches, axis=2, out=rows)
+        sums = (np.ones(count, np.float32) @ rows).astype(np.float64)
+        pixels = (np.concatenate(self._pixels),)
+        return Moments(self._layout, count, sums, rows.mT @ rows, self._covered, pixels)

@@ -12,10 +12,10 @@ import numpy as np
 
 from roundel.data import Dataset, Sample
 from roundel.evaluation.map_reduce import map_chunks
-from roundel.evaluation.probe import ActivationProbe
 from roundel.files import temporary_file_errors
 from roundel.ir import Array
 from roundel.progress import Progress
+from roundel.quantization.calibration.probe_view import Probe
 from roundel.quantization.calibration.ranges import Range
 from roundel.quantization.calibration.statistics import not_a_number
 
@@ -23,7 +23,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def sample_extremes(
-    probe: ActivationProbe, data: Dataset, executor: Executor | None, progress: Progress | None
+    probe: Probe, data: Dataset, executor: Executor | None, progress: Progress | None
 ) -> Iterator[Array]:
     """Yields chunks of [sample, tensor, least or greatest]. NaN is skipped, as ONE does."""
     has_warned = False
@@ -68,7 +68,7 @@ def moving_averages(chunks: Iterable[Array], batch: int, weight: float) -> list[
 class _Extremes:
     """Finds each sample's extremes, and says where it first skipped a NaN."""
 
-    probe: ActivationProbe
+    probe: Probe
 
     def __call__(self, samples: Sequence[Sample]) -> tuple[Array, str]:
         extremes = np.zeros((len(samples), len(self.probe.tensors), 2), np.float32)

@@ -17,6 +17,12 @@ Merging = TypeVar("Merging")
 #: known beforehand, are at most 1.6% wide, and add up exactly.
 _DROPPED_BITS = 17
 _MOST_LEVELS = 256
+#: A histogram of this many values or more samples those that are not in a tail.
+_SAMPLED_SIZE = 1 << 15
+#: It takes one in so many. A prime falls on every channel in turn.
+_SAMPLING_STRIDE = 61
+#: The tails are sought in groups of this many values, and in one of so many groups at each end.
+_GROUP_SIZE, _TAIL_GROUPS = 32, 128
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,15 @@ class Histogram:
 
     @classmethod
     def of(cls, values: Array) -> Self:
-        return cls._sparse(np.bincount(values.reshape(-1).view(np.uint32) >> _DROPPED_BITS))
+        """Counts the values. Of many, it counts the tails exactly and samples the rest."""
+        values = values.reshape(-1)
+        if values.size < _SAMPLED_SIZE:
+            return cls._sparse(np.bincount(_bins_of(values)))
+        tails, body = _tails_and_body(values)
+        bins = _bins_of(np.concatenate([tails, body]))
+        counts = np.full(bins.size, (values.size - tails.size) / body.size)
+        counts[: tails.size] = 1
+        return cls._sparse(np.bincount(bins, counts))
 
     @classmethod
     def _sparse(cls, counts: Array) -> Self:
@@ -43,6 +57,26 @@ class Histogram:
     def centres(self) -> Array:
         middles = (self.bins << _DROPPED_BITS | 1 << _DROPPED_BITS - 1).astype(np.uint32)
         return middles.view(np.float32).astype(np.float64)
+
+
+def _bins_of(values: Array) -> Array:
+    return values.view(np.uint32) >> _DROPPED_BITS
+
+
+def _tails_and_body(values: Array) -> tuple[Array, Array]:
+    """Returns all the values beyond two bounds, and a sample of those within them.
+
+    The tails decide where to clip. They lie in the few groups with the most extreme values, and
+    NumPy finds the groups' extremes far sooner than it can count or sort.
+    """
+    whole = values.size - values.size % _GROUP_SIZE
+    groups, rest = values[:whole].reshape(_GROUP_SIZE, -1), values[whole:]
+    lows, highs = groups.min(axis=0), groups.max(axis=0)
+    count = lows.size // _TAIL_GROUPS
+    low, high = np.partition(lows, count)[count], np.partition(highs, ~count)[~count]
+    outer = np.append(groups[:, np.flatnonzero((lows < low) | (highs > high))], rest)
+    sampled = values[::_SAMPLING_STRIDE].clip(low, high)
+    return outer[(outer < low) | (outer > high)], sampled
 
 
 @dataclass(frozen=True)
@@ -79,6 +113,8 @@ def add_each(first: Iterable[Merging], second: Iterable[Merging]) -> list[Mergin
 
 
 def levels_of(values: Array) -> Array | None:
+    if np.unique(values.reshape(-1)[: 4 * _MOST_LEVELS]).size > _MOST_LEVELS:
+        return None
     levels = np.unique(values)
     return levels if levels.size <= _MOST_LEVELS else None
 

@@ -53,7 +53,10 @@ def quantize_onnx_fq_model(model: Model) -> Model:
     )
     ((usual, _),) = Counter(trained_qparams[tensor].dtype for tensor in ranges).most_common(1)
     return apply(
-        model, ranges, Scheme(str(usual), "channel", inputs, outputs, layers), {}, trained_qparams
+        model,
+        ranges,
+        Scheme(str(usual), "channel", inputs, outputs, layers),
+        trained_qparams=trained_qparams,
     ).model
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from roundel.ir import Array, DType, Model, Quantization, Tensor
 from roundel.ops.numerics.fixed_point import round_half_away
 from roundel.quantization.editing import NameAllocator
 from roundel.quantization.floats import value_of
-from roundel.quantization.ptq.qparams import QParams
+from roundel.quantization.ptq.qparams import QParams, extremes
 
 #: The accumulator's limit, by the type of the bias: half of what it can hold, which leaves room
 #: for a corrected bias. 64-bit sums are multiplied by a 16-bit mantissa, so hold 47 bits.
@@ -22,15 +24,41 @@ def _bias_type(x: Tensor) -> DType:
     return DType.INT64 if x.dtype is DType.INT16 else DType.INT32
 
 
-def overflow_safe_scales(rows: Array, bias: Array, x: Tensor, output_scale: float) -> Array:
-    """Returns the least scale for each row of weights with which no accumulator can overflow."""
+class FilterSummary(NamedTuple):
+    """What decides the scale of each output channel's weights."""
+
+    #: The least and the greatest weight, zero included.
+    low: Array
+    high: Array
+    #: The sum of the weights' magnitudes, and their number.
+    magnitude: Array
+    length: int
+
+
+#: A search plans the same layers many times, and reading their weights would be most of its work.
+_summaries: WeakKeyDictionary[Tensor, dict[int, FilterSummary]] = WeakKeyDictionary()
+
+
+def filter_summary(weights: Tensor, axis: int) -> FilterSummary:
+    known = _summaries.setdefault(weights, {})
+    if axis not in known:
+        rows = np.moveaxis(value_of(weights), axis, 0)
+        with np.errstate(over="ignore"):
+            magnitude = np.abs(rows).sum(axis=tuple(range(1, rows.ndim)), dtype=np.float64)
+        known[axis] = FilterSummary(*extremes(rows, 0), magnitude, prod(rows.shape[1:]))
+    return known[axis]
+
+
+def overflow_safe_scales(
+    filters: FilterSummary, bias: Array, x: Tensor, output_scale: float
+) -> Array:
+    """Returns the least scale for each filter with which no accumulator can overflow."""
     least, greatest = x.dtype.limits
     max_input = max(x.zero_point - least, greatest - x.zero_point)
-    weight = np.abs(rows).sum(axis=tuple(range(1, rows.ndim)), dtype=np.float64)
-    largest = np.abs(bias.astype(np.float64)) / x.scale + max_input * weight
+    largest = np.abs(bias.astype(np.float64)) / x.scale + max_input * filters.magnitude
     # Rounding can add half a step to each weight, and at most doubles it.
     headroom = _MAX_ACCUMULATOR[_bias_type(x)]
-    headroom = max(headroom - max_input * prod(rows.shape[1:]) / 2, headroom / 2)
+    headroom = max(headroom - max_input * filters.length / 2, headroom / 2)
     return np.asarray(np.maximum(largest / headroom, _MIN_MULTIPLIER * output_scale / x.scale))
 
 

@@ -18,7 +18,7 @@ from roundel.quantization.ptq.constants import QuantizedConstants
 from roundel.quantization.ptq.plan import PrecisionPlan
 from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.ptq.rewriter import QuantizingRewriter
-from roundel.quantization.ptq.weights import Adjustment, WeightedLayer, hybrid_layers
+from roundel.quantization.ptq.weights import Refine, WeightedLayer, hybrid_layers, unrefined
 from roundel.quantization.scheme import LAYER_TYPES, Scheme
 from roundel.quantization.subgraphs.boundaries import Boundaries, cell_precisions
 from roundel.quantization.subgraphs.cells import Cells
@@ -43,18 +43,18 @@ def apply(
     model: Model,
     ranges: Ranges | None,
     scheme: Scheme,
-    adjustments: Mapping[Tensor, Adjustment] = MappingProxyType({}),
+    refine: Refine = unrefined,
     trained_qparams: Mapping[Tensor, QParams] = MappingProxyType({}),
 ) -> ConvertedModel:
     """Quantizes a model by its tensors' ranges, by default those that it records.
 
-    `adjustments` are keyed by a layer's output, and change no scale. `trained_qparams` come from
+    `refine` gives each weighted layer its adjustment. `trained_qparams` come from
     quantization-aware training, and overrule a tensor's range. A node whose scales fail its
     operator's checks is made float, and the model is planned again.
     """
     model = to_float(model)
     if scheme.weights_only:
-        return _with_quantized_weights(model, scheme, adjustments)
+        return _with_quantized_weights(model, scheme, refine)
     all_ranges = recorded_ranges(model) if ranges is None else dict(ranges)
     main = model.main
     computed = floats_in([*main.inputs, *(t for node in main.nodes for t in node.outputs)])
@@ -90,7 +90,7 @@ def apply(
             QuantizingRewriter(
                 plan,
                 *_interface(model, index, all_ranges, plan, boundaries),
-                adjustments,
+                refine,
                 constants,
                 boundaries,
                 index,
@@ -111,17 +111,16 @@ def apply(
     return ConvertedModel(result, reasons, tensors, layers)
 
 
-def _with_quantized_weights(
-    model: Model, scheme: Scheme, adjustments: Mapping[Tensor, Adjustment]
-) -> ConvertedModel:
+def _with_quantized_weights(model: Model, scheme: Scheme, refine: Refine) -> ConvertedModel:
     constants = QuantizedConstants(model, save_min_max=scheme.save_min_max)
     changed, reasons, layers = {}, {}, {}
     for node, layer in hybrid_layers(model, scheme):
         if isinstance(layer, str):
             reasons[node] = layer
         else:
-            layers[layer.output] = layer
-            changed[node] = layer.quantized(adjustments.get(layer.output, Adjustment()), constants)
+            refined, adjustment = refine(layer)
+            layers[layer.output] = refined
+            changed[node] = refined.quantized(adjustment, constants)
     tensors = {t: t for g in model.graphs for t in floats_in(g.tensors) if not is_constant(t)}
     return ConvertedModel(with_nodes(model, changed), reasons, tensors, layers)
 

@@ -13,12 +13,13 @@ import numpy as np
 
 from roundel.data import Dataset, Sample
 from roundel.evaluation.map_reduce import map_merge
-from roundel.evaluation.probe import ActivationProbe
 from roundel.evaluation.rewrite_record import STEPS_PER_DOUBLING, RewriteRecord
+from roundel.evaluation.shared_probe import SharedProbe
 from roundel.ir import Array, Model, Node, Tensor
 from roundel.ops import declaration_of
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.progress import Progress
+from roundel.quantization.calibration.probe_view import ProbeView
 from roundel.quantization.calibration.statistics import add_each
 from roundel.quantization.editing import input_named, with_constants
 from roundel.quantization.floats import value_of
@@ -67,25 +68,30 @@ def equalize(
     model: Model,
     data: Dataset,
     scheme: Scheme,
+    shared: SharedProbe,
     executor: Executor | None = None,
     progress: Progress | None = None,
-) -> Model:
-    """Returns an equalized model, the same function within the ranges that the samples reach.
+) -> tuple[Model, dict[Tensor, Array]]:
+    """Returns an equalized model, and the factors by which its tensors' last axes have grown.
 
-    Activation functions such as RELU6 are not replaced.
+    It is the same function within the ranges that the samples reach. Activation functions such as
+    RELU6 are not replaced. `shared` probes the model's float activations.
     """
-    equalization_groups = list(find_equalization_groups(model.main))
+    probed = set(shared.probe.tensors)
+    groups = find_equalization_groups(model.main)
+    equalization_groups = [group for group in groups if probed.issuperset(group.tensors)]
     earlier = RewriteRecord.of(model)
     if not equalization_groups or earlier.steps:
-        return model
+        return model, {}
     widths = {tensor: group.channels for group in equalization_groups for tensor in group.tensors}
-    job = _ChannelRangeJob(ActivationProbe(model, list(widths)), list(widths.values()))
+    job = _ChannelRangeJob(ProbeView(shared, list(widths)), list(widths.values()))
     found = map_merge(job, add_each, data, executor, progress, job.probe.chunk_size)
     channel_ranges = dict(zip(widths, found, strict=True))
     constants = {
         node: _constants(node) for b in equalization_groups for node in (*b.writers, *b.readers)
     }
     record: dict[str, list[int]] = {}
+    applied: dict[Tensor, Array] = {}
     for group in equalization_groups:
         log_factors = _log_factors(
             group, channel_ranges, constants, per_layer=scheme.granularity == "layer"
@@ -102,9 +108,10 @@ def equalize(
             constants[node]["weights"] = weights / factors[_input_channels(node, group.channels)]
         for tensor in group.tensors:
             record[tensor.name] = np.resize(log_factors, tensor.static_shape[-1]).tolist()
+            applied[tensor] = np.resize(factors, tensor.static_shape[-1])
     if not record:
-        return model
-    return replace(earlier, steps=record).stored_in(with_constants(model, constants))
+        return model, {}
+    return replace(earlier, steps=record).stored_in(with_constants(model, constants)), applied
 
 
 def _log_factors(
@@ -172,7 +179,7 @@ def _input_channels(node: Node, channels: int) -> Array:
 
 @dataclass(frozen=True)
 class _ChannelRangeJob:
-    probe: ActivationProbe
+    probe: ProbeView
     widths: list[int]
 
     def __call__(self, samples: Sequence[Sample]) -> list[_ChannelRange]:

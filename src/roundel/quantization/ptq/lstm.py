@@ -13,7 +13,11 @@ from roundel.ops.recurrent.integer_lstm import GATE_FRACTION_BITS
 from roundel.ops.recurrent.lstm import SequenceLstm
 from roundel.quantization.editing import with_inputs
 from roundel.quantization.floats import is_constant, value_of
-from roundel.quantization.ptq.constants import QuantizedConstants, overflow_safe_scales
+from roundel.quantization.ptq.constants import (
+    QuantizedConstants,
+    filter_summary,
+    overflow_safe_scales,
+)
 from roundel.quantization.ptq.conventions import TFLITE
 from roundel.quantization.ptq.qparams import QParams, extremes
 
@@ -62,7 +66,7 @@ def integer_lstm(node: Node, x: Tensor, output: Tensor, constants: QuantizedCons
             weights = getattr(lstm, name)
             offsets = value_of(bias).reshape(-1) if source is x else np.zeros(1)
             safe_scales = overflow_safe_scales(
-                value_of(weights), offsets, source, 2.0**-GATE_FRACTION_BITS
+                filter_summary(weights, 0), offsets, source, 2.0**-GATE_FRACTION_BITS
             )
             least = safe_scales.max(initial=TFLITE.least_scale[DType.INT8])
             qparams = QParams.symmetric(DType.INT8, *extremes(value_of(weights)), least)

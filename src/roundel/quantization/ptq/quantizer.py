@@ -1,36 +1,36 @@
 """Gathers a float model's statistics once, and then quantizes it to any mix of types.
 
 The statistics are histograms of the activations, and the mean outer product of each layer's input
-patches. Both merge and neither grows, so chunks of samples can run on any executor.
+patches. Both merge and neither grows, so chunks of samples can run on any executor. One compiled
+probe serves equalization, the statistics and the float outputs that results are measured against.
 """
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import cached_property
 from itertools import cycle
 
-import numpy as np
-
 from roundel.data import Dataset
-from roundel.evaluation.probe import ActivationProbe
-from roundel.ir import DType, Graph, Model, Tensor
+from roundel.evaluation.shared_probe import SharedProbe
+from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.progress import Stages
 from roundel.quantization.calibration.collect import RangeObserver
-from roundel.quantization.calibration.moments import Moments, measure_moments
+from roundel.quantization.calibration.moments import MAX_MOMENT_SAMPLES, MomentsJob, measure_moments
+from roundel.quantization.calibration.probe_view import ProbeView
 from roundel.quantization.calibration.ranges import Ranges
-from roundel.quantization.editing import input_named, with_constants
+from roundel.quantization.editing import input_named
 from roundel.quantization.mixed_precision.precisions import named_layers
+from roundel.quantization.node_traits import is_weighted
 from roundel.quantization.options import QuantizeOptions
-from roundel.quantization.ptq.bias_correction import clip_weights, refine_layer
+from roundel.quantization.ptq.bias_correction import refine_layer, with_clipping
 from roundel.quantization.ptq.convert import ConvertedModel, apply
+from roundel.quantization.ptq.equalization import equalize
+from roundel.quantization.ptq.plan import weights_obstacle
 from roundel.quantization.ptq.weights import Adjustment, WeightedLayer, quantize_dequantize_weights
 from roundel.quantization.scheme import Scheme
 from roundel.quantization.subgraphs.boundaries import cell_precisions
 from roundel.quantization.subgraphs.cells import Cells
 from roundel.quantization.subgraphs.observed import float_activations
-
-_MAX_MOMENT_SAMPLES = 1024
 
 
 def interface_types(graph: Graph, scheme: Scheme) -> Iterator[tuple[Tensor, DType]]:
@@ -48,50 +48,77 @@ class Quantizer:
         executor: Executor | None,
         stages: Stages,
     ) -> None:
-        self.model, self.data, self.scheme, self.executor = model, data, scheme, executor
+        self.data, self.scheme, self.executor = data, scheme, executor
         self._stages = stages
         self._uses_gptq = options.wants(options.compensate)
         self._corrects_bias = options.wants(options.correct_bias)
         # ONE rounds the weights first, so its calibration sees them rounded.
         self._rounds_first = options.is_one and not (self._uses_gptq or scheme.weights_only)
-        self._observer = None
-        if not scheme.weights_only:
-            observed_model = (
-                quantize_dequantize_weights(model, scheme) if self._rounds_first else model
-            )
+        self._adjusted: dict[object, tuple[Array | None, Adjustment]] = {}
+
+        tensors = float_activations(model, data)
+        equalizes = options.wants(options.equalize) and scheme.to in ("int8", "uint8", "w4a8")
+        # ONE's methods have a probe of their own, which sees the weights rounded.
+        if (scheme.weights_only or options.is_one) and not equalizes:
+            inputs = {input_named(layer, "x") for layer in self._refined_layers(model)}
+            tensors = [tensor for tensor in tensors if tensor in inputs]
+        #: The float model to `compare` with, which has been compiled and run already.
+        self.reference = SharedProbe(model, tensors)
+        factors: dict[Tensor, Array] = {}
+        if equalizes:
+            model, factors = equalize(model, data, scheme, self.reference, executor, stages(0, 0.2))
+        #: The float model, with its channels equalized.
+        self.model = model
+        self._measure(ProbeView(self.reference, tensors, factors), options)
+
+    def _refined_layers(self, model: Model) -> list[Node]:
+        if not self._uses_gptq and not self._corrects_bias:
+            return []
+        nodes = (node for graph in model.graphs for node in graph.nodes)
+        return [node for node in nodes if is_weighted(node) and not weights_obstacle(node)]
+
+    def _measure(self, probe: ProbeView, options: QuantizeOptions) -> None:
+        """Finds the ranges and the moments, in one pass if they come from the same runs."""
+        model, data, executor = self.model, self.data, self.executor
+        layers, calibration = self._refined_layers(model), options.calibration
+        self._observer: RangeObserver | None = None
+        has_ranges = not self.scheme.weights_only
+        if has_ranges and layers and not options.is_one and data.counted() <= MAX_MOMENT_SAMPLES:
+            job = MomentsJob(probe, layers, data.counted())
             self._observer = RangeObserver(
-                observed_model, data, options.calibration, executor, stages(0.15, 0.45)
+                model, data, calibration, executor, self._stages(0.2, 0.7), probe, job
             )
-        self._adjusted: dict[object, Adjustment] = {}
-        #: The inputs as they were stored when the moments were measured.
-        self._measured: dict[Tensor, object] = {}
+            #: The moments of each layer's input, by the layer's output.
+            self.moments = self._observer.moments
+            return
+        if has_ranges:
+            if self._rounds_first:
+                model = quantize_dequantize_weights(model, self.scheme)
+            own_probe = None if options.is_one else probe
+            self._observer = RangeObserver(
+                model, data, calibration, executor, self._stages(0.2, 0.5), own_probe
+            )
+        self.moments = measure_moments(probe, layers, data, executor, self._stages(0.5, 0.7))
 
     def build(self, scheme: Scheme) -> ConvertedModel:
         """Quantizes the model. `scheme` may differ from the quantizer's own in its layers."""
         return self.build_adjusted(scheme)[0]
 
     def build_adjusted(self, scheme: Scheme) -> tuple[ConvertedModel, dict[Tensor, Adjustment]]:
-        model, ranges = self.model, self._ranges(scheme)
+        model, progress = self.model, self._stages(0.7, 0.85)
         if self._rounds_first and not self._corrects_bias:
             model = quantize_dequantize_weights(model, scheme)
-        nearest = apply(model, ranges, scheme)
-        if not self._moments:
-            return nearest, {}
-        exact = {
-            output: layer for output, layer in nearest.layers.items() if output in self._moments
-        }
-        if clipped_int4 := {
-            layer.node: {"weights": clip_weights(layer, self._moments[output])}
-            for output, layer in exact.items()
-            if layer.qparams.dtype is DType.INT4 and self._uses_gptq
-        }:
-            model = with_constants(model, clipped_int4)
-            nearest = apply(model, ranges, scheme)
-        progress, adjustments = self._stages(0.7, 0.85), {}
-        for output, layer in exact.items():
-            adjustments[output] = self._adjustment(nearest.layers[output], layer)
-            progress(len(adjustments) / len(exact))
-        return apply(model, ranges, scheme, adjustments), adjustments
+        adjustments: dict[Tensor, Adjustment] = {}
+
+        def refine(layer: WeightedLayer) -> tuple[WeightedLayer, Adjustment]:
+            if (output := layer.node.outputs[0]) not in self.moments:
+                return layer, Adjustment()
+            layer, adjustments[output] = self._refined(layer)
+            progress(len(adjustments) / len(self.moments))
+            return layer, adjustments[output]
+
+        converted = apply(model, self._ranges(scheme), scheme, refine)
+        return converted, {t: adjustments[t] for t in converted.layers if t in adjustments}
 
     def _ranges(self, scheme: Scheme) -> Ranges:
         if self._observer is None:
@@ -105,34 +132,19 @@ class Quantizer:
             narrow.update((*node.operands, *node.outputs) if dtype.numpy.itemsize == 1 else ())
         return self._observer.ranges(set(self._observer.probe.tensors) - narrow | cells.tensors)
 
-    @cached_property
-    def _moments(self) -> dict[Tensor, Moments]:
-        if not self._uses_gptq and not self._corrects_bias:
-            return {}
-        layers = apply(self.model, self._ranges(self.scheme), self.scheme).layers
-        self._measured = {output: _stored_as(layer.x) for output, layer in layers.items()}
-        if self._observer and not self._rounds_first:
-            # It has been compiled already.
-            probe = self._observer.probe
-        else:
-            inputs = {input_named(layer.node, "x") for layer in layers.values()}
-            probe = ActivationProbe(
-                self.model, [t for t in float_activations(self.model, self.data) if t in inputs]
-            )
-        data, progress = self.data.spread(_MAX_MOMENT_SAMPLES), self._stages(0.45, 0.7)
-        return measure_moments(probe, list(layers.values()), data, self.executor, progress)
-
-    def _adjustment(self, layer: WeightedLayer, exact: WeightedLayer) -> Adjustment:
+    def _refined(self, layer: WeightedLayer) -> tuple[WeightedLayer, Adjustment]:
+        """Each layer is refined once for each way of storing its weights and its input."""
         output = layer.node.outputs[0]
-        key = output, layer.qparams.key, _stored_as(layer.x)
+        key, moments = (output, layer.qparams.key, _stored_as(layer.x)), self.moments[output]
         if key not in self._adjusted:
-            moments = self._moments[output]
-            if _stored_as(layer.x) != self._measured[output]:
-                moments = replace(moments, drift=np.zeros_like(moments.drift))
-            self._adjusted[key] = refine_layer(
-                layer, exact.weights, moments, rounding=self._uses_gptq, bias=self._corrects_bias
+            is_clipped = layer.qparams.dtype is DType.INT4 and self._uses_gptq
+            clipped = with_clipping(layer, moments) if is_clipped else layer
+            adjustment = refine_layer(
+                clipped, moments, rounding=self._uses_gptq, bias=self._corrects_bias
             )
-        return self._adjusted[key]
+            self._adjusted[key] = clipped.threshold, adjustment
+        threshold, adjustment = self._adjusted[key]
+        return layer if threshold is None else replace(layer, threshold=threshold), adjustment
 
 
 def _stored_as(tensor: Tensor) -> object:

@@ -1,6 +1,6 @@
 """Rewrites one graph in the types of a plan, with QUANTIZE and DEQUANTIZE where they meet."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from roundel.ir import DType, Graph, Node, Tensor
@@ -23,7 +23,7 @@ from roundel.quantization.ptq.plan import PrecisionPlan
 from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.ptq.scale_limits import scale_problem
 from roundel.quantization.ptq.scale_propagation import ScalePropagation, shares_its_scale
-from roundel.quantization.ptq.weights import Adjustment, WeightedLayer
+from roundel.quantization.ptq.weights import Refine, WeightedLayer
 from roundel.quantization.subgraphs.boundaries import Boundaries
 from roundel.quantization.subgraphs.junctions import Junction
 
@@ -36,14 +36,14 @@ class QuantizingRewriter:
         plan: PrecisionPlan,
         input_types: Sequence[DType],
         output_types: Sequence[DType],
-        adjustments: Mapping[Tensor, Adjustment],
+        refine: Refine,
         constants: QuantizedConstants,
         boundaries: Boundaries,
         index: int,
     ) -> None:
         """`index` is the graph's number in the model."""
         self._boundaries, self._index = boundaries, index
-        self._plan, self._adjustments, self._constants = plan, adjustments, constants
+        self._plan, self._refine, self._constants = plan, refine, constants
         self._storage_types = dict(zip(plan.graph.inputs, input_types, strict=True))
         for node, precision in plan.precisions.items():
             self._storage_types |= dict.fromkeys(floats_in(node.outputs), precision.dtype)
@@ -149,9 +149,8 @@ class QuantizingRewriter:
             x = self._use(source, dtype)
             if node.op == SequenceLstm.name:
                 return integer_lstm(node, x, outputs[0], self._constants)
-            layer = WeightedLayer(node, x, outputs[0], precision, scheme)
+            layer, adjustment = self._refine(WeightedLayer(node, x, outputs[0], precision, scheme))
             self.layers[node.outputs[0]] = layer
-            adjustment = self._adjustments.get(node.outputs[0], Adjustment())
             return layer.quantized(adjustment, self._constants)
         convention = convention_for(dtype, scheme)
         inputs = tuple(

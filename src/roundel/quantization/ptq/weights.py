@@ -1,9 +1,9 @@
 """Quantizes the weights and biases of convolutions and FULLY_CONNECTED."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,11 @@ from roundel.quantization.mixed_precision.precisions import (
     usual_precision,
 )
 from roundel.quantization.node_traits import has_hybrid_form, is_weighted
-from roundel.quantization.ptq.constants import QuantizedConstants, overflow_safe_scales
+from roundel.quantization.ptq.constants import (
+    QuantizedConstants,
+    filter_summary,
+    overflow_safe_scales,
+)
 from roundel.quantization.ptq.conventions import TFLITE, convention_for
 from roundel.quantization.ptq.plan import weights_obstacle
 from roundel.quantization.ptq.qparams import QParams, extremes
@@ -43,6 +47,8 @@ class WeightedLayer:
     output: Tensor
     precision: Precision
     scheme: Scheme
+    #: The magnitude at which the weights are clipped, if they are: one for each scale.
+    threshold: Array | None = None
 
     @property
     def source(self) -> Tensor:
@@ -75,12 +81,17 @@ class WeightedLayer:
         dtype = self.precision.weights or dtype
         axis = self.axis if self.precision.per_channel else None
         least = np.array([convention.least_scale[dtype]])
+        filters = filter_summary(self.source, self.axis)
         if self.x.dtype is not DType.FLOAT32:
-            rows = np.moveaxis(self.weights, self.axis, 0)
-            safe_scales = overflow_safe_scales(rows, self.bias, self.x, self.output.scale)
+            safe_scales = overflow_safe_scales(filters, self.bias, self.x, self.output.scale)
             least = np.maximum(least, safe_scales.max(initial=0) if axis is None else safe_scales)
         fit = QParams.asymmetric if dtype is DType.UINT8 else QParams.symmetric
-        qparams = replace(fit(dtype, *extremes(self.weights, axis), least), axis=axis or 0)
+        low, high = filters.low, filters.high
+        if axis is None:
+            low, high = extremes(np.stack([low, high]))
+        if self.threshold is not None:
+            return replace(fit(dtype, 0, self.threshold, least), axis=axis or 0)
+        qparams = replace(fit(dtype, low, high, least), axis=axis or 0)
         return self._existing_qparams(qparams, least) or qparams
 
     def _existing_qparams(self, fresh: QParams, least: Array) -> QParams | None:
@@ -108,7 +119,8 @@ class WeightedLayer:
         weights, bias = self.weights, self.bias
         for replacement, own in zip(adjustment, (weights, bias), strict=True):
             if replacement is not None and (
-                replacement.shape != own.shape or not np.isfinite(replacement).all()
+                replacement.shape != own.shape
+                or (replacement.dtype.kind == "f" and not np.isfinite(replacement).all())
             ):
                 raise OptionError(f"{self.node}: an adjustment is not finite, or of another shape")
         if adjustment.weights is None:
@@ -132,6 +144,14 @@ class WeightedLayer:
         if is_hybrid:
             return with_inputs(node, bias=Tensor.constant(constants.name_for(source), bias))
         return with_inputs(node, bias=constants.bias(source, bias, self.x, self.qparams))
+
+
+#: Takes a layer as it is planned, and returns it with any clipping, and its adjustment.
+Refine: TypeAlias = Callable[[WeightedLayer], tuple[WeightedLayer, Adjustment]]
+
+
+def unrefined(layer: WeightedLayer) -> tuple[WeightedLayer, Adjustment]:
+    return layer, Adjustment()
 
 
 def hybrid_layers(model: Model, scheme: Scheme) -> Iterator[tuple[Node, WeightedLayer | str]]:
