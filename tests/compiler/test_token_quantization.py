@@ -5,8 +5,8 @@ import pytest
 
 from roundel.compiler.pipeline import compile_declared
 from roundel.ir import Quantization, Symbol, Tensor
-from roundel.lang.interpreter import interpret as evaluate
-from roundel.lang.libm.exponential import coarse_gelu, gelu
+from roundel.kernels.arithmetic import transcendental
+from roundel.kernels.arithmetic.coarse_gelu import coarse_gelu
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
 from roundel.ops.core.value import int32s
@@ -155,8 +155,50 @@ def test_ties_zeros_infinities_and_nans_round_as_in_the_reference(asymmetric):
         assert_native_agrees(*s.case(y))
 
 
-def test_coarse_gelu_is_near_the_exact_one():
-    x = np.float32([*np.linspace(-20, 20, 4001), 1e-20, 1e30, -1e30])
-    assert (np.abs(evaluate(coarse_gelu, x) - evaluate(gelu, x)) <= 3e-6 * np.abs(x)).all()
-    special = np.float32([np.inf, -np.inf, np.nan])
-    np.testing.assert_array_equal(evaluate(coarse_gelu, special), evaluate(gelu, special))
+@pytest.mark.parametrize("approximate", [False, True])
+def test_coarse_gelu_is_near_the_exact_one(approximate, monkeypatch):
+    name = "gelu_by_tanh" if approximate else "gelu"
+    monkeypatch.setattr(transcendental, name, lambda x: coarse_gelu(x, approximate))
+    s = Sketch(dtype=F32)
+    x = np.float32([np.inf, np.nan, 1e-20, 1e30, -1e30, *np.linspace(-20, 20, 4000)])
+    model, _ = s.case(s.add("GELU", s.given(x), approximate=approximate))
+    (exact,) = interpret(model, [x])
+    for target in HOST_TARGETS:
+        (got,) = Session(model, target=target).run(x)
+        np.testing.assert_array_equal(got[:2], exact[:2])
+        errors = np.abs((got[2:] - exact[2:]) / x[2:])
+        assert 5e-7 < errors.max() < 1e-5, target
+
+
+def random_network(seed):
+    """Norms, maps, reshapes and rotations, any of whose results may be read more than once."""
+    s = Sketch(seed, dtype=F32)
+    pick = s.rng.integers
+    width, tokens = 16 * int(pick(1, 4)), Symbol("tokens", 20).dim if seed % 2 else 20
+    tensors = [s.operand([1, tokens, width])]
+
+    def recent():
+        return tensors[-1 if pick(3) else pick(len(tensors))]
+
+    def through_rows(x):
+        rows = s.add("TANH", s.add("RESHAPE", x, int32s([-1, width])))
+        return s.add("RESHAPE", rows, int32s([1, -1, width]))
+
+    steps = [
+        lambda x: layer_norm(s, x),
+        lambda x: s.add("RMS_NORM", x, s.operand([width]), epsilon=1e-3),
+        lambda x: rotated(s, x, 16, smoothed=pick(2)),
+        lambda x: s.add("GELU", x, approximate=bool(pick(2))),
+        lambda x: s.add("MUL", x, s.add("LOGISTIC", recent())),
+        lambda x: s.add("ADD", x, s.add("ABS", s.operand([[width], [], [1, tokens, 1]][pick(3)]))),
+        through_rows,
+    ]
+    for _ in range(6):
+        tensors.append(steps[pick(len(steps))](recent()))
+    layers = [layer(s, recent(), asymmetric=bool(pick(4))) for _ in range(pick(1, 4))]
+    return s.case(*layers, *([recent()] if pick(3) == 0 else []))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks(seed):
+    assert_runs_right(*random_network(seed), [HOST_TARGETS[seed % len(HOST_TARGETS)]])

@@ -18,8 +18,8 @@ from roundel.compiler.patterns.token_inputs import (
 )
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import product
+from roundel.kernels.arithmetic.coarse_gelu import coarse_gelu
 from roundel.kernels.arithmetic.formulas import add, multiply, rsqrt, square
-from roundel.kernels.arithmetic.transcendental import coarse_gelu
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.hybrid import DynamicQuantized, quantized_type
@@ -34,6 +34,7 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import U8
 from roundel.lang.targets import Target
 from roundel.ops import Operator
+from roundel.ops.math.elementwise import Mul
 from roundel.ops.math.reduction import Mean
 from roundel.ops.nn.activations import Gelu
 from roundel.ops.nn.matmul import FullyConnected
@@ -113,13 +114,10 @@ def fuse_token_quantization(first: Operator, dataflow: OperatorGraph, target: Ta
         if dataflow.is_output(op.output) or not fused.issuperset(dataflow.consumers(op.output))
     ]
     tokens = QuantizeTokens(first, source, kept, target)
-    if source.norm:
-        dataflow.replace(source.operators, source.norm, tokens)
-    for layer in layers:
-        leading = [tokens] if layer is first and not source.norm else []
-        dataflow.replace(
-            source.operators if leading else [], layer, *leading, TokenProduct(layer, tokens)
-        )
+    replacements: dict[Operator, list[Operator]] = {op: [TokenProduct(op, tokens)] for op in layers}
+    replacements.setdefault(source.norm or first, []).insert(0, tokens)
+    for op in (*source.operators, *layers):
+        dataflow.replace([], op, *replacements.get(op, ()))
 
 
 def _is_plain_hybrid(op: FullyConnected) -> bool:
@@ -137,7 +135,7 @@ class _RowLowering:
     """Turns the fused operators into passes over a matrix, and expressions between those."""
 
     def __init__(self, op: QuantizeTokens, context: LoweringContext) -> None:
-        self.context, self.kept = context, op.kept
+        self.context, self.kept, self._operators = context, op.kept, op.source.operators
         self.rows, self.width = op.values.shape[0], require_static(op.values.shape[1])
         self.passes: list[Kernel] = []
         self.temporaries: list[View] = []
@@ -170,8 +168,8 @@ class _RowLowering:
             x, gamma = operands
             factor = self._row_mean(square(x), rsqrt(add(RESULT, op.epsilon)))
             result = multiply(multiply(x, factor), gamma)
-        elif isinstance(op, Gelu) and not op.approximate and not self.kept:
-            result = coarse_gelu(*operands)
+        elif isinstance(op, Gelu) and self._is_only_scaled(op):
+            result = coarse_gelu(*operands, op.approximate)
         else:
             result = expression_of(op, self.context.target, *operands)
         if op.output in self.kept:
@@ -191,6 +189,11 @@ class _RowLowering:
                 x = formula(x, View.constant(row))
         rotated = self._known[rotation.layer.output] = self._temporary(self.width)
         self.passes.append(RotateRows(Epilogue.of(rotated, x), size, self._streamed))
+
+    def _is_only_scaled(self, op: Operator) -> bool:
+        """Whether its result is just multiplied and rotated before it is rounded to eight bits."""
+        later = self._operators[self._operators.index(op) + 1 :]
+        return not self.kept and all(isinstance(o, Mul | Reshaping | FullyConnected) for o in later)
 
     def _temporary(self, width: int) -> View:
         self.temporaries.append(View.scratch(DType.FLOAT32, (self.rows, width)))

@@ -1,7 +1,6 @@
 """Computes exp, log and the functions built on them, by range reduction and polynomials.
 
-All propagate NaN. All but `coarse_gelu` are accurate to a few parts in a million of their result,
-however small.
+Each is accurate to a few parts in a million of its result, however small, and propagates NaN.
 """
 
 import math
@@ -13,6 +12,7 @@ import numpy as np
 
 from roundel.lang import F32, I32, Value, maximum, minimum, select
 from roundel.lang.libm.float_bits import ROUNDER, is_odd, rounded_integer, times_sign_of
+from roundel.lang.values import Operand
 
 #: In the approximate GELU, tanh is taken of GELU_SLOPE * (x + GELU_CUBIC * x³).
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -21,7 +21,7 @@ _LN2 = math.log(2)
 _LN2_HEAD = 0.693359375
 
 
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     """Evaluates a polynomial by Horner's rule. The constant term comes first."""
     total = x.muladd(coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
@@ -129,37 +129,6 @@ def elu(x: Value) -> Value:
 
 def gelu(x: Value) -> Value:
     tail = erfc_of_positive(x.math("fabs") * math.sqrt(0.5)) * 0.5
-    return x * select(x < 0.0, tail, 1.0 - tail)
-
-
-@cache
-def _normal_tail_fit() -> list[float]:
-    """Fits log2 of the normal distribution's tail beyond x, most closely where GELU is large.
-
-    The leading coefficient is negative, so the fit keeps falling beyond the points.
-    """
-    x = np.linspace(0, 6, 241)
-    tail = np.vectorize(math.erfc)(x * math.sqrt(0.5)) / 2
-    fit = np.polynomial.polynomial.polyfit(x, np.log2(tail), 5, w=tail * (1 + x))
-    return [float(term) for term in fit]
-
-
-@cache
-def _exp2_fit() -> list[float]:
-    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 4, (-0.5, 0.5))
-    return [float(term) for term in fit.convert(kind=np.polynomial.Polynomial).coef]
-
-
-def coarse_gelu(x: Value) -> Value:
-    """Returns GELU at half the cost, for a result that is to be rounded to eight bits.
-
-    Its error is below 3e-6 of |x|, which far below zero is not small beside the result.
-    """
-    exponent = maximum(polynomial(x.math("fabs"), _normal_tail_fit()), -127.0)
-    # The low bits are then the biased exponent, and the least of those gives exactly 0.
-    shifted = exponent + (ROUNDER + 127)
-    fraction = exponent - (shifted - (ROUNDER + 127))
-    tail = polynomial(fraction, _exp2_fit()) * (shifted.bitcast(I32) << 23).bitcast(F32)
     return x * select(x < 0.0, tail, 1.0 - tail)
 
 
