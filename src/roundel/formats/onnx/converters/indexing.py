@@ -1,6 +1,7 @@
 """Converts gathers and scatters. Negative indices count from the end."""
 
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from roundel.formats.onnx.arrays import align_to_axis, concat, fill, positions, 
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
 from roundel.ir import Dim, DType
-from roundel.ops.core.value import Value, where
+from roundel.ops.core.value import Value, int32s, where
 
 
 def _iota(like: Value, dims: Sequence[Dim], axis: int) -> Value:
@@ -73,9 +74,32 @@ def scatter_elements(node: OnnxNode, x: Value, indices: Value, updates: Value) -
     return _scattered(node, x, _coordinates(x, indices, node["axis"]), updates)
 
 
+def _block(x: Value, tuples: Value) -> tuple[list[int], list[int]] | None:
+    """Returns the start and the sizes of a block of x, if constant tuples list it in order."""
+    if tuples.array is None or not tuples.array.size:
+        return None
+    rows = tuples.array.reshape(-1, tuples.array.shape[-1])
+    start, sizes = rows[0].tolist(), (rows[-1] - rows[0] + 1).tolist()
+    is_inside = len(start) <= x.rank and all(
+        isinstance(length, int) and 0 <= first < first + size <= length
+        for first, size, length in zip(start, sizes, x.shape, strict=False)
+    )
+    if not is_inside or prod(sizes) != len(rows):
+        return None
+    is_in_order = np.array_equal(np.indices(sizes).reshape(len(sizes), -1).T + start, rows)
+    return (start, sizes) if is_in_order else None
+
+
 @converts("ScatterND", widening=NUMBERS)
 def scatter_nd(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Value:
-    return _scattered(node, x, _tuples(x, indices), updates)
+    tuples = _tuples(x, indices)
+    if node.choice("reduction", "none", "add") == "none" and (block := _block(x, tuples)):
+        # PyTorch exports an assignment to a slice in this way.
+        start, sizes = block
+        rest = x.shape[len(sizes) :]
+        corner = int32s([*start, *[0] * len(rest)])
+        return x.apply("DYNAMIC_UPDATE_SLICE", updates.reshape([*sizes, *rest]), corner)
+    return _scattered(node, x, tuples, updates)
 
 
 @converts("NonZero")
