@@ -74,6 +74,18 @@ def test_structure_shows_a_ruined_part_beside_a_wide_one(head, names):
     assert output.sqnr > 35
 
 
+def test_a_slice_that_is_scaled_and_written_back_is_a_part():
+    def head(b, x):
+        for start, gain in ((0, 640), (2, 300)):
+            corner = int32s([0, 0, start])
+            scaled = b.add("MUL", b.add("SLICE", x, corner, int32s([1, 30, 2])), floats(gain))
+            x = b.add("DYNAMIC_UPDATE_SLICE", x, scaled, corner)
+        return [x]
+
+    (output,) = compared(built(head, [1, 30, 6]), [SIGNED], [SIGNED])
+    assert [part.name for part in output.parts] == ["[:, :, 0:4]", "[:, :, 4:6]"]
+
+
 def test_parts_hold_at_every_size():
     rows = Symbol("rows").dim
     model = built(concatenated, [1, rows, 4], [1, rows, 6])

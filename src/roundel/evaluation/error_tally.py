@@ -187,8 +187,8 @@ class ComparisonJob:
             b = self.second.original(second, second_values[second])
             if a.size == b.size and b.dtype.kind != "c":
                 aligned = np.empty(a.shape, b.dtype)
-                places = permuted(np.arange(a.size).reshape(a.shape), match.order)
-                aligned.reshape(-1)[places.reshape(-1)] = b.reshape(-1)
+                view = permuted(aligned, match.order)
+                view[...] = b.reshape(view.shape)
                 values[number] = np.asarray(a), aligned
         parts = {number: self._parts[pair.first.tensor] for number, pair in divided.items()}
         paired: dict[int, tuple[Array, Array]] = {}

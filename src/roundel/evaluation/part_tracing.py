@@ -55,6 +55,16 @@ def mapped_operand(node: Node, varying: set[Tensor]) -> Tensor | None:
     return operands.pop() if is_map else None
 
 
+def move_labels(node: Node, operands: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+    """Runs a node that moves elements on float32 labels. Other operands may be constants."""
+    inputs = tuple(
+        Tensor.constant(t.name, operands[t]) if t and t in operands else t for t in node.inputs
+    )
+    outputs = tuple(replace(t, dtype=DType.FLOAT32, quantization=None) for t in node.outputs)
+    results = reference.evaluate(replace(node, inputs=inputs, outputs=outputs))
+    return dict(zip(node.outputs, results, strict=True))
+
+
 class PartTracer:
     """Labels the elements of the outputs that a graph assembles from several tensors."""
 
@@ -93,17 +103,16 @@ class PartTracer:
         for node, moved, mapped in self._steps:
             if mapped:
                 shape = np.broadcast_shapes(*(value(tensor).shape for tensor in node.operands))
-                labels[node.outputs[0]] = np.broadcast_to(labels[mapped], shape)
+                # The results have ranges of their own, so they count as new sources.
+                old = labels[mapped].astype(np.intp)
+                renumbered = sources + np.cumsum(np.bincount(old.reshape(-1), minlength=1) > 0)
+                sources = int(renumbered[-1])
+                labels[node.outputs[0]] = np.broadcast_to(renumbered.astype(np.float32)[old], shape)
                 continue
             for tensor in moved:
                 if tensor not in labels:
                     sources += 1
                     labels[tensor] = np.full(value(tensor).shape, sources, np.float32)
-            inputs = tuple(
-                t and Tensor.constant(t.name, labels[t] if t in moved else value(t))
-                for t in node.inputs
-            )
-            outputs = (replace(t, dtype=DType.FLOAT32, quantization=None) for t in node.outputs)
-            results = reference.evaluate(replace(node, inputs=inputs, outputs=tuple(outputs)))
-            labels.update(zip(node.outputs, results, strict=True))
+            operands = {t: labels[t] if t in moved else value(t) for t in node.operands}
+            labels |= move_labels(node, operands)
         return {tensor: labels[tensor].astype(np.intp) for tensor in self._outputs}

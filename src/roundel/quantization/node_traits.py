@@ -4,6 +4,7 @@ from roundel.ir import Graph, Node, Tensor
 from roundel.ops import declaration_of
 from roundel.ops.core.traits import Forms, ValueFlow
 from roundel.ops.math.elementwise import Add, Mul, Sub
+from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.nn.softmax import Softmax
 
 
@@ -34,6 +35,11 @@ def softmax_scores(graph: Graph) -> set[Tensor]:
 def is_weighted(node: Node) -> bool:
     """Checks for a convolution or the like, which has the inputs x, weights and bias."""
     return declaration_of(node).weight_channel_axis is not None
+
+
+def sums_products(node: Node) -> bool:
+    """Checks for a weighted layer or a product of matrices."""
+    return is_weighted(node) or node.op == BatchMatMul.name
 
 
 def has_hybrid_form(node: Node) -> bool:

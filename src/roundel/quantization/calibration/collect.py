@@ -16,7 +16,6 @@ from roundel.evaluation.probe import ActivationProbe, activations
 from roundel.ir import Array, DType, Graph, Model, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ops import declaration_of
-from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.nn.softmax import Softmax
 from roundel.ops.tensor.reshape_pad import PadV2
 from roundel.options import one_of, real_number, whole_number
@@ -25,6 +24,7 @@ from roundel.quantization.calibration import histogram, percentile
 from roundel.quantization.calibration.moments import Moments, MomentsJob, PatchSampler
 from roundel.quantization.calibration.probe_view import Probe
 from roundel.quantization.calibration.ranges import Range, Ranges
+from roundel.quantization.calibration.saturation import Saturation
 from roundel.quantization.calibration.statistics import (
     Histogram,
     Statistics,
@@ -33,7 +33,7 @@ from roundel.quantization.calibration.statistics import (
     not_a_number,
 )
 from roundel.quantization.floats import floats_in
-from roundel.quantization.node_traits import is_weighted, softmax_scores
+from roundel.quantization.node_traits import softmax_scores, sums_products
 from roundel.quantization.subgraphs.observed import float_activations
 
 ONE_METHODS = ("percentile", "moving_average")
@@ -136,17 +136,22 @@ class RangeObserver:
             self._fixed = {tensor: (own.low, own.high) for tensor, own in observed.items()}
         else:
             self._observed = observed
+            nodes = tuple(node for graph in model.graphs for node in graph.nodes)
+            inputs = tuple(tensor for graph in model.graphs for tensor in graph.inputs)
+            graph = Graph(inputs=inputs, outputs=tuple(self._outputs), nodes=nodes)
+            self._saturation = Saturation(graph, observed)
+            # A detector's answer lies in its rare, strong features.
+            self._may_clip = not self._saturation.is_detector()
 
     def ranges(self, wide: Container[Tensor] = ()) -> Ranges:
         """`wide` holds the tensors that are never stored in eight bits."""
         return self._fixed | {t: self._chosen(t, 16 if t in wide else 8) for t in self._observed}
 
     def _choose(self, tensor: Tensor, bits: int) -> Range:
-        observed, readers = self._observed[tensor], self._use_def.consumers(tensor)
+        observed = self._observed[tensor]
         if bits == 8 and (exact := histogram.lattice_range(observed.levels)):
             return exact
-        is_output = tensor in self._outputs
-        least, most = histogram.responsive_range(() if is_output else readers, observed, bits)
+        least, most = self._saturation.responsive_range(tensor, bits)
         floor, ceiling = histogram.output_bounds(self._use_def.producers.get(tensor))
         least, most = max(least, floor), min(most, ceiling)
         low, high = max(observed.low, least), min(observed.high, most)
@@ -157,7 +162,12 @@ class RangeObserver:
             if bits > 8
             else histogram.extrapolation_factors(observed)
         )
-        if bits == 8 and observed.histogram and not self._extremes_matter(tensor):
+        if (
+            bits == 8
+            and observed.histogram
+            and self._may_clip
+            and not self._extremes_matter(tensor)
+        ):
             low, high = histogram.least_error_range(observed.histogram, low, high)
         return max(min(low, 0) * down, min(least, 0)), min(max(high, 0) * up, most)
 
@@ -171,8 +181,7 @@ class RangeObserver:
             for node in self._use_def.consumers(tensor):
                 if declaration_of(node).ranks_values:
                     return True
-                sums_products = is_weighted(node) or node.op == BatchMatMul.name
-                if not sums_products and node not in visited:
+                if not sums_products(node) and node not in visited:
                     visited.add(node)
                     pending += node.outputs
         return False

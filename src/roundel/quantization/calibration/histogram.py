@@ -1,9 +1,8 @@
 """Chooses an activation's range from its histogram, for the least squared error.
 
-The range is narrowed where consumers saturate, and widened for samples that were not seen.
+The range is then widened for samples that were not seen.
 """
 
-from collections.abc import Iterable
 from math import inf, log
 
 import numpy as np
@@ -12,7 +11,6 @@ from roundel.ir import Array, Node
 from roundel.ops import declaration_of
 from roundel.ops.core.fused_activation import Activation, real_bounds
 from roundel.ops.nn.activations import Rectifier
-from roundel.ops.nn.softmax import Softmax
 from roundel.quantization.calibration.ranges import Range
 from roundel.quantization.calibration.statistics import Histogram, Statistics
 from roundel.quantization.editing import option
@@ -26,20 +24,6 @@ _CLIPPING_WEIGHT = 8.0
 #: Ranges are widened to what about this many samples would have reached.
 _EXTRAPOLATED_SAMPLES = 128
 _FEWEST_LEVELS = 32
-
-
-def responsive_range(consumers: Iterable[Node], observed: Statistics, bits: int) -> Range:
-    """Returns the range beyond which no consumer's result changes by half a quantization step."""
-    saturation = (bits + 1) * log(2)
-
-    def responsive(node: Node) -> Range:
-        if node.op == Softmax.name and (beta := option(node, "beta") or 0) > 0:
-            # Twice as far, since a whole row of such values may add up.
-            return observed.least_peak - 2 * saturation / beta, inf
-        return declaration_of(node).sensitive_range(saturation)
-
-    lows, highs = zip(*(list(map(responsive, consumers)) or [(-inf, inf)]), strict=True)
-    return min(lows), max(highs)
 
 
 def output_bounds(producer: Node | None) -> Range:

@@ -13,11 +13,10 @@ from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ops import declaration_of
 from roundel.ops.core.traits import ActivationKind
-from roundel.ops.nn.matmul import BatchMatMul
 from roundel.quantization.calibration.ranges import Range, Ranges, is_usable
 from roundel.quantization.editing import input_named
 from roundel.quantization.floats import floats_in, is_constant, value_of
-from roundel.quantization.node_traits import is_weighted
+from roundel.quantization.node_traits import is_weighted, sums_products
 from roundel.quantization.ptq.qparams import extremes
 from roundel.quantization.scheme import Scheme
 
@@ -118,7 +117,7 @@ class FloatRegions:
         for node in reversed(self._graph.nodes):
             readers = [reader for t in node.outputs for reader in self._use_def.consumers(t)]
             is_single = is_weighted(node) and _output_channels(node) == 1
-            if readers and region.issuperset(readers) and (is_single or not _sums_products(node)):
+            if readers and region.issuperset(readers) and (is_single or not sums_products(node)):
                 region.add(node)
                 self.reasons.setdefault(node, "it decodes an output whose parts have unlike ranges")
 
@@ -173,7 +172,7 @@ class FloatRegions:
         left = dict.fromkeys(logarithm.operands, layers)
         for node in reversed(self._graph.nodes):
             reached = [tensor for tensor in node.outputs if tensor in left]
-            remaining = max((left[t] for t in reached), default=-1) - _sums_products(node)
+            remaining = max((left[t] for t in reached), default=-1) - sums_products(node)
             if remaining < 0:
                 continue
             yield from ((tensor, node) for tensor in reached)
@@ -182,10 +181,6 @@ class FloatRegions:
                 for tensor in self._varying.intersection(node.operands):
                     left[tensor] = max(left.get(tensor, 0), remaining)
         yield from ((tensor, None) for tensor in self._graph.inputs if tensor in left)
-
-
-def _sums_products(node: Node) -> bool:
-    return is_weighted(node) or node.op == BatchMatMul.name
 
 
 def _output_channels(node: Node) -> object:
