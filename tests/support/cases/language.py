@@ -119,7 +119,7 @@ def updated_cache(sketch, name, shape, update, start):
     return after
 
 
-def cached_attention(sketch, heads, group, tokens, width, room, first):
+def cached_attention(sketch, heads, group, tokens, width, room, first, window=None):
     """Grouped queries that attend causally to a cache, which their own keys and values join."""
     start, shape = sketch.given(np.int32([0, 0, first, 0])), (heads, 1, room, width)
     queries = sketch.operand([heads, group, tokens, width])
@@ -131,14 +131,21 @@ def cached_attention(sketch, heads, group, tokens, width, room, first):
     seen = sketch.add("LESS_EQUAL", np.arange(room, dtype=np.int32), positions, dtype=DType.BOOL)
     scores = sketch.add("BATCH_MATMUL", queries, keys, adjoint_rhs=True)
     masked = sketch.add("SELECT_V2", seen, scores, np.float32([-np.inf]), dtype=F32)
+    if window:
+        oldest = sketch.add("SUB", positions, np.int32([window - 1]))
+        recent = sketch.add("LESS_EQUAL", oldest, np.arange(room, dtype=np.int32), dtype=DType.BOOL)
+        masked = sketch.add("SELECT_V2", recent, masked, np.float32([-np.inf]), dtype=F32)
     return sketch.add("BATCH_MATMUL", sketch.add("SOFTMAX", masked, beta=0.3), values)
 
 
 @family(F32, mixed=True)
 def attention_to_a_cache(draw, dtype):
-    sketch, tokens, first = Sketch(draw(seeds), dtype), draw(token_counts), draw(st.integers(0, 70))
+    sketch, tokens, first = (
+        Sketch(draw(seeds), dtype),
+        draw(token_counts),
+        draw(st.integers(0, 300)),
+    )
     heads, group, room = draw(st.integers(1, 2)), draw(st.integers(1, 4)), first + tokens
     room += draw(st.sampled_from([0, 1, 40]))
-    return sketch.case(
-        cached_attention(sketch, heads, group, tokens, draw(channel_counts), room, first)
-    )
+    width, window = draw(channel_counts), draw(st.sampled_from([None, None, 1, 20]))
+    return sketch.case(cached_attention(sketch, heads, group, tokens, width, room, first, window))

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from math import inf
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from roundel.compiler.patterns.attention_operands import find_operand
+from roundel.compiler.patterns.attention_operands import Operand, find_operand
 from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.kernels.arithmetic.formulas import multiply
-from roundel.kernels.attention import fused_attention
+from roundel.kernels.attention.plan import Scoring, flash_attention, quantize_rows
+from roundel.kernels.attention.visibility import KeyLimits
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import EXPRESSIONS, LoweringContext, lowers
@@ -21,17 +23,20 @@ from roundel.ops.math.logic import Equal, GreaterEqual, LessEqual, LogicalNot, N
 from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.nn.softmax import Softmax
 from roundel.ops.nn.weighted import Arithmetic
-from roundel.passes.engine.matcher import Const, Op, Var, activation_of, find_matches
+from roundel.passes.engine.matcher import Const, Op, Pattern, Var, activation_of, find_matches
 
 _MOST_SCORING_STEPS = 6
-#: SELECT_V2(key position <= last visible position, scores, fill)
-_CAUSAL_MASK = Op(
-    SelectV2.name,
-    Op(LessEqual, Const("keys"), Var("last_visible"), shared=True, plain_float=False)
-    | Op(GreaterEqual, Var("last_visible"), Const("keys"), shared=True, plain_float=False),
-    Var(),
-    Const("fill"),
-)
+
+
+def _mask_unless_ordered(low: Pattern, high: Pattern) -> Pattern:
+    """Matches SELECT_V2(low <= high, scores, fill)."""
+    test = Op(LessEqual, low, high, shared=True, plain_float=False)
+    test_reversed = Op(GreaterEqual, high, low, shared=True, plain_float=False)
+    return Op(SelectV2.name, test | test_reversed, Var(), Const("fill"))
+
+
+_CAUSAL_MASK = _mask_unless_ordered(Const("keys"), Var("limit"))
+_WINDOW_MASK = _mask_unless_ordered(Var("limit"), Const("keys"))
 _P, _ZERO = Var("p"), Const(value=0)
 _IS_NUMBER = Op(Equal, _P, _P, name="test", plain_float=False)
 _IS_NAN = Op(NotEqual, _P, _P, name="test", plain_float=False) | Op(
@@ -40,61 +45,96 @@ _IS_NAN = Op(NotEqual, _P, _P, name="test", plain_float=False) | Op(
 _NAN_GUARD = Op(SelectV2.name, _IS_NUMBER, _P, _ZERO) | Op(SelectV2.name, _IS_NAN, _ZERO, _P)
 
 
-class FusedAttention(FusedOp):
-    name = "FUSED_ATTENTION"
+class AttentionParts(NamedTuple):
+    """The operators of decomposed attention."""
 
-    def __init__(
-        self,
-        dataflow: OperatorGraph,
-        first: BatchMatMul,
-        scoring: Sequence[Operator],
-        softmax: Softmax,
-        nan_guard: Sequence[Operator],
-        second: BatchMatMul,
-    ) -> None:
-        self.zeroes_nans = bool(nan_guard)
-        self.first, self.second, self.beta = first, second, softmax.beta
-        self.causal_limit = _last_visible_keys(scoring[-1], dataflow) if scoring else None
-        self.scoring = scoring[:-1] if self.causal_limit else scoring
-        queries = find_operand(first.lhs, dataflow, scaled=True, repeated=False)
+    first: BatchMatMul
+    scoring: Sequence[Operator]
+    softmax: Softmax
+    nan_guard: Sequence[Operator]
+    second: BatchMatMul
+
+    @property
+    def shapes_fit(self) -> bool:
+        """Whether nothing enlarges the scores, and the depths are static, as one kernel needs."""
+        first, second = self.first, self.second
+        steps = (*self.scoring, *self.nan_guard)
+        shapes = first.output.shape, first.lhs_matrix, second.output.shape
+        return (
+            all(op.output.shape == first.output.shape for op in steps)
+            and first.output.shape == (*second.output.shape[:-1], second.rhs_matrix[0])
+            and first.lhs_matrix[1] == first.rhs_matrix[0]
+            and not any(0 in shape for shape in shapes)
+            and is_static(shape[-1] for shape in shapes[1:])
+        )
+
+    def operands(self, dataflow: OperatorGraph) -> list[Operand]:
+        """Returns the queries, keys and values, which are int8 only if all three are."""
+        int8 = self._operands(dataflow, as_int8=True)
+        return int8 if all(x.is_int8 for x in int8) else self._operands(dataflow, as_int8=False)
+
+    def _operands(self, dataflow: OperatorGraph, *, as_int8: bool) -> list[Operand]:
+        first, second = self.first, self.second
+
+        def find(tensor: Tensor, is_adjoint: bool, **allowed: Any) -> Operand:
+            depth_axis = -2 if is_adjoint else -1
+            return find_operand(
+                tensor, dataflow, int8_axis=depth_axis if as_int8 else None, **allowed
+            )
+
+        key_axis = -2 if first.adjoint_rhs else -1
         # Heads are read without their repeats only if the keys and the values agree on those.
         for repeated in (True, False):
-            keys = find_operand(first.rhs, dataflow, scaled=True, repeated=repeated)
-            values = find_operand(second.rhs, dataflow, scaled=False, repeated=repeated)
+            keys = find(
+                first.rhs, not first.adjoint_rhs, scaled=True, repeated=repeated, mean_axis=key_axis
+            )
+            values = find(second.rhs, second.adjoint_rhs, scaled=False, repeated=repeated)
             heads = {t.shape[-3:-2] for t in (first.rhs, second.rhs, second.output)}
             if keys.repeats == values.repeats and len(heads) == 1:
                 break
+        return [find(first.lhs, first.adjoint_lhs, scaled=True, repeated=False), keys, values]
+
+
+def match_attention(softmax: Operator, dataflow: OperatorGraph) -> AttentionParts | None:
+    """Returns the attention around an operator, if that is its softmax."""
+    if not isinstance(softmax, Softmax) or softmax.beta <= 0:
+        return None
+    nan_guard = _nan_guard(softmax.output, dataflow)
+    probabilities = (nan_guard[-1] if nan_guard else softmax).output
+    second = _float_matmul(dataflow.sole_consumer(probabilities))
+    if second is None or second.lhs is not probabilities or second.adjoint_lhs:
+        return None
+    chain = _scoring(softmax.x, dataflow, _MOST_SCORING_STEPS) or []
+    first = _float_matmul(next(iter(chain), None))
+    return AttentionParts(first, chain[1:], softmax, nan_guard, second) if first else None
+
+
+class FusedAttention(FusedOp):
+    name = "FUSED_ATTENTION"
+
+    def __init__(self, dataflow: OperatorGraph, parts: AttentionParts) -> None:
+        first, scoring, softmax, nan_guard, second = parts
+        self.zeroes_nans = bool(nan_guard)
+        self.first, self.second, self.beta = first, second, softmax.beta
+        self.scoring, self.first_key, self.last_key = _without_key_limits(scoring, dataflow)
+        queries, keys, values = parts.operands(dataflow)
+        self.is_int8, self.centers_keys = keys.is_int8, keys.is_centered
         self.scale, self.repeats = queries.scale * keys.scale, keys.repeats
         self.sources = [operand.source for operand in (queries, keys, values)]
         self.result = dataflow.destination(second.output)
         inner = {op.output for op in (first, *scoring)}
         masks = [t for op in self.scoring for t in op.node.operands if t not in inner]
-        inputs = [*(source.tensor for source in self.sources), *masks, self.causal_limit]
-        parts = [first, *scoring, *nan_guard, second, *self.result.steps]
-        super().__init__(softmax, parts, inputs, (self.result.tensor,))
+        inputs = [*(s.tensor for s in self.sources), *masks, self.first_key, self.last_key]
+        fused = [first, *scoring, *nan_guard, second, *self.result.steps]
+        super().__init__(softmax, fused, inputs, (self.result.tensor,))
 
     def macs(self) -> Dim:
         return self.first.macs() + self.second.macs()
 
     @classmethod
     def fuse_at(cls, softmax: Operator, dataflow: OperatorGraph) -> None:
-        if not isinstance(softmax, Softmax) or softmax.beta <= 0:
-            return
-        nan_guard = _nan_guard(softmax.output, dataflow)
-        probabilities = (nan_guard[-1] if nan_guard else softmax).output
-        second = _float_matmul(dataflow.sole_consumer(probabilities))
-        if second is None or second.lhs is not probabilities or second.adjoint_lhs:
-            return
-        chain = _scoring(softmax.x, dataflow, _MOST_SCORING_STEPS) or []
-        first = _float_matmul(next(iter(chain), None))
-        if first is None or first.output.shape[:-1] != second.output.shape[:-1]:
-            return
-        shapes = first.output.shape, first.lhs_matrix, second.output.shape
-        dims_agree = first.output.shape[-1] == second.rhs_matrix[0]
-        dims_agree &= first.lhs_matrix[1] == first.rhs_matrix[0]
-        is_empty = any(0 in shape for shape in shapes)
-        if dims_agree and not is_empty and is_static(shape[-1] for shape in shapes[1:]):
-            dataflow.fuse(cls(dataflow, first, chain[1:], softmax, nan_guard, second))
+        if (parts := match_attention(softmax, dataflow)) and parts.shapes_fit:
+            dataflow.fuse(cls(dataflow, parts))
 
 
 def _float_matmul(op: Operator | None) -> BatchMatMul | None:
@@ -111,8 +151,7 @@ def _nan_guard(probabilities: Tensor, dataflow: OperatorGraph) -> list[Operator]
         for found in find_matches(dataflow, _NAN_GUARD, select):
             tests = [found.operators[name] for name in ("test", "negation") if name in found]
             is_private = consumers == {tests[0], select} and not dataflow.is_output(probabilities)
-            is_free = dataflow.is_available(select) and select.output.shape == probabilities.shape
-            if found["p"] is probabilities and is_private and is_free:
+            if found["p"] is probabilities and is_private and dataflow.is_available(select):
                 return [*tests, select]
     return []
 
@@ -126,23 +165,43 @@ def _scoring(scores: Tensor, dataflow: OperatorGraph, most: int) -> list[Operato
         return [op]
     if not most or op.name not in EXPRESSIONS or not EXPRESSIONS[op.name].applies(op):
         return None
-    alike = (tensor for tensor in op.node.operands if tensor.shape == scores.shape)
+    # The operand of the scores' own shape comes first, if that is known.
+    alike = sorted(op.node.operands, key=lambda tensor: tensor.shape != scores.shape)
     earlier = next(filter(None, (_scoring(t, dataflow, most - 1) for t in alike)), None)
     return earlier and [*earlier, op]
 
 
-def _last_visible_keys(op: Operator, dataflow: OperatorGraph) -> Tensor | None:
-    """Returns each query's last visible key position, if the operator is a causal mask."""
-    found = next(find_matches(dataflow, _CAUSAL_MASK, op), None)
+def _without_key_limits(
+    scoring: Sequence[Operator], dataflow: OperatorGraph
+) -> tuple[Sequence[Operator], Tensor | None, Tensor | None]:
+    """Takes a causal mask and a sliding window's, in either order, from the end of the scoring.
+
+    Returns the rest, and the tensors that hold each query's first and last visible key.
+    """
+    first = last = None
+    while scoring:
+        if not last and (limit := _key_limit(_CAUSAL_MASK, scoring[-1], dataflow)):
+            last = limit
+        elif not first and (limit := _key_limit(_WINDOW_MASK, scoring[-1], dataflow)):
+            first = limit
+        else:
+            break
+        scoring = scoring[:-1]
+    return scoring, first, last
+
+
+def _key_limit(mask: Pattern, op: Operator, dataflow: OperatorGraph) -> Tensor | None:
+    """Returns each query's limit on the keys' positions, if the operator is such a mask."""
+    found = next(find_matches(dataflow, mask, op), None)
     if found is None:
         return None
-    keys, causal_limit, fill = found["keys"], found["last_visible"], found["fill"]
+    keys, limit, fill = found["keys"], found["limit"], found["fill"]
     if fill.value is None or (fill.value != -inf).any():
         return None
     if keys.value is None or not keys.shape[-1:] == op.output.shape[-1:] == (keys.size,):
         return None
-    is_column = causal_limit.dtype is DType.INT32 and causal_limit.shape[-1:] in ((), (1,))
-    return causal_limit if is_column and (keys.value == np.arange(keys.value.size)).all() else None
+    is_column = limit.dtype is DType.INT32 and limit.shape[-1:] in ((), (1,))
+    return limit if is_column and (keys.value == np.arange(keys.value.size)).all() else None
 
 
 def _additive_mask(op: FusedAttention, context: LoweringContext) -> View | None:
@@ -150,7 +209,7 @@ def _additive_mask(op: FusedAttention, context: LoweringContext) -> View | None:
 
     With dynamic lengths a causal mask is computed, so only its values can tell what it hides.
     """
-    last = op.scoring[-1] if op.scoring and not op.causal_limit else None
+    last = op.scoring[-1] if op.scoring and not (op.first_key or op.last_key) else None
     matrix = op.first.output.shape[-2:]
     if not isinstance(last, Add) or activation_of(last) or is_static(matrix[:1]):
         return None
@@ -171,16 +230,20 @@ def attention(op: FusedAttention, context: LoweringContext) -> list[Kernel]:
     for step in op.scoring:
         operands = (score if t is before else context.view(t) for t in step.node.operands)
         score, before = EXPRESSIONS[step.name].express(step, *operands), step.output
-    return fused_attention(
-        context.target,
-        queries.adjoint() if op.first.adjoint_lhs else queries,
-        keys if op.first.adjoint_rhs else keys.adjoint(),
-        values.adjoint() if op.second.adjoint_rhs else values,
-        op.result.at(context),
-        score=score,
-        causal_limit=context.view(op.causal_limit) if op.causal_limit else None,
-        beta=beta,
-        repeats=op.repeats,
-        additive_mask=_additive_mask(op, context) if beta >= 1 else None,
-        zeroes_nans=op.zeroes_nans,
+    scoring = Scoring(
+        score,
+        KeyLimits(*(context.view(t) if t else None for t in (op.first_key, op.last_key))),
+        _additive_mask(op, context) if beta >= 1 else None,
+        beta,
+        op.zeroes_nans,
     )
+    queries = queries.adjoint() if op.first.adjoint_lhs else queries
+    keys = keys if op.first.adjoint_rhs else keys.adjoint()
+    values = values.adjoint() if op.second.adjoint_rhs else values
+    rest = keys.shape[-2], op.result.at(context), scoring, op.repeats
+    if not op.is_int8:
+        return flash_attention(context.target, queries, (keys, values), *rest)
+    int8_keys, for_keys = quantize_rows(keys, are_keys=True, centered=op.centers_keys)
+    int8_values, for_values = quantize_rows(values, are_keys=False, centered=False)
+    attend = flash_attention(context.target, queries, (int8_keys, int8_values), *rest)
+    return [*for_keys, *for_values, *attend]

@@ -5,6 +5,7 @@ The fused kernel reads them there, so that a KV cache is not copied on each deco
 
 from typing import NamedTuple
 
+from roundel.compiler.patterns.int8_rows import AlongAxis, before_centering, before_fake_quantizing
 from roundel.compiler.patterns.operator_graph import (
     Alias,
     OperatorGraph,
@@ -29,26 +30,47 @@ class Operand(NamedTuple):
     scale: float = 1.0
     #: How many consecutive heads of the operand each head of the source stands for.
     repeats: int = 1
+    #: Whether the source's rows are rounded to int8, and whether their mean is subtracted first.
+    is_int8: bool = False
+    is_centered: bool = False
 
 
 def find_operand(
-    tensor: Tensor, dataflow: OperatorGraph, *, scaled: bool, repeated: bool
+    tensor: Tensor,
+    dataflow: OperatorGraph,
+    *,
+    scaled: bool,
+    repeated: bool,
+    int8_axis: int | None = None,
+    mean_axis: int | None = None,
 ) -> Operand:
-    """Looks back through rearrangements and, where allowed, a scale and repeated heads."""
-    found, scale = Operand(Alias(View.dense(tensor))), 1.0
+    """Looks back through rearrangements and, where allowed, a scale and repeated heads.
+
+    Given their axes, it also looks through rounding to int8, and a subtracted mean before that.
+    """
+    found = current = Operand(Alias(View.dense(tensor)))
     steps: tuple[Transpose | Reshaping, ...] = ()
+
+    def along(axis: int | None, inner: AlongAxis | None) -> Tensor | None:
+        fits = axis is not None and inner and inner.has_rows_of(view_through(tensor, steps), axis)
+        return inner.x if inner and fits else None
+
     while True:
         op = dataflow.producer(tensor)
         if (step := as_rearrangement(op)) is not None:
             tensor, steps = step.x, (step, *steps)
         elif scaled and (scaling := _as_scaling(op)):
-            tensor, scale = scaling[0], scale * scaling[1]
+            tensor, current = scaling[0], current._replace(scale=current.scale * scaling[1])
+        elif x := along(int8_axis, before_fake_quantizing(tensor, dataflow)):
+            tensor, current, int8_axis = x, current._replace(is_int8=True), None
+        elif current.is_int8 and (x := along(mean_axis, before_centering(tensor, dataflow))):
+            tensor, current, mean_axis = x, current._replace(is_centered=True), None
         elif repeated and isinstance(op, BroadcastTo):
-            return _before_repeating(op, steps, dataflow, scale) or found
+            return _before_repeating(op, steps, dataflow, current) or found
         else:
             return found
         if view := view_through(tensor, steps):
-            found = Operand(Alias(view), scale)
+            found = current._replace(source=Alias(view))
 
 
 def _as_scaling(op: Operator | None) -> tuple[Tensor, float] | None:
@@ -62,7 +84,10 @@ def _as_scaling(op: Operator | None) -> tuple[Tensor, float] | None:
 
 
 def _before_repeating(
-    op: BroadcastTo, steps: tuple[Transpose | Reshaping, ...], dataflow: OperatorGraph, scale: float
+    op: BroadcastTo,
+    steps: tuple[Transpose | Reshaping, ...],
+    dataflow: OperatorGraph,
+    after: Operand,
 ) -> Operand | None:
     """Matches grouped-query attention's [*batch, head, 1, key, depth] to [*batch, heads, ...]."""
     if op.output.rank < 4:
@@ -75,5 +100,5 @@ def _before_repeating(
     operand = view_through(op.output, steps)
     for whole, part in ((merged, source), (merged.adjoint(), source.adjoint())):
         if operand == whole:
-            return Operand(Alias(part), scale, repeats)
+            return after._replace(source=Alias(part), repeats=repeats)
     return None

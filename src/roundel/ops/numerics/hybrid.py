@@ -8,6 +8,10 @@ from roundel.ops.numerics.fixed_point import round_half_away
 
 #: A block of smaller inputs counts as zeros, since the inverse of its scale might overflow.
 MIN_BLOCK_ABSMAX = 2.0**-120
+#: In int8 attention, a row's greatest magnitude gets this code, and counts as at least 2**-50.
+INT8_PEAK, MIN_ROW_PEAK = 127, 2.0**-50
+#: Int8 keys are stored in panels of this many, with four entries of each side by side.
+KEY_PANEL = 16
 
 
 def quantize_rows(rows: Array, *, asymmetric: bool) -> tuple[Array, Array]:

@@ -9,7 +9,8 @@ import numpy as np
 from roundel.ir import DType
 from roundel.kernels.arithmetic.formulas import add, multiply, subtract
 from roundel.kernels.arithmetic.requantize import Requantizer, parameters, scaled
-from roundel.kernels.attention import fused_attention
+from roundel.kernels.attention.plan import Scoring, flash_attention
+from roundel.kernels.attention.visibility import KeyLimits
 from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
@@ -79,10 +80,18 @@ def _causal_mask(_: Isa, score: Value, position: Value, last: Value) -> Value:
     return select(position.splat(score.lanes) <= last, score, -inf)
 
 
+def _flash_attention(
+    target: Target, *views: View, score: Expression, causal_limit: View
+) -> list[Kernel]:
+    queries, keys, values, output = views
+    scoring = Scoring(score, KeyLimits(last=causal_limit))
+    return flash_attention(target, queries, (keys, values), keys.shape[-2], output, scoring)
+
+
 def _strict_attention(
     target: Target, *views: View, score: Expression, causal_limit: View
 ) -> list[Kernel]:
-    """Strict attention, as two matrix products around a softmax. See `fused_attention`."""
+    """Strict attention, as two matrix products around a softmax. See `flash_attention`."""
     queries, keys, values, output = views
     heads, group, _, width = queries.shape
     positions = require_static(keys.shape[2])
@@ -134,7 +143,7 @@ def attention(op: Attention, context: LoweringContext) -> list[Action]:
     mask = weights.vector(op.mask).sliced(0, 0, op.positions)
     keys, values = (cache.transposed([1, 0, 2]).expanded(1) for cache in caches)
     actions.append(Map.of(Epilogue.of(last, _causal_limit(position))))
-    actions += (_strict_attention if op.node.strict else fused_attention)(
+    actions += (_strict_attention if op.node.strict else _flash_attention)(
         context.target,
         queries.reshaped(by_head),
         keys,

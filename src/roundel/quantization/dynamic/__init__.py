@@ -1,0 +1,1 @@
+"""Dynamic quantization: activations get their scales at run time, so it needs no data."""
