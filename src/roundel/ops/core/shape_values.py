@@ -141,6 +141,7 @@ _RULES: dict[str, Rule] = {
     "EQUAL": _elementwise(_equal),
     "LESS": _elementwise(_less),
     "GREATER": _elementwise(lambda a, b: _less(b, a)),
+    "NEG": lambda op, x: _elementwise(sub)(op, np.array(0, object), x),
     "SELECT_V2": _select,
     "CAST": _cast,
     "REDUCE_PROD": _reduce_prod,
@@ -153,6 +154,8 @@ _RULES: dict[str, Rule] = {
     "STRIDED_SLICE": _rearrange,
     "GATHER": _rearrange,
     "UNPACK": _rearrange,
+    "TRANSPOSE": _rearrange,
+    "REVERSE_V2": _rearrange,
 }
 
 

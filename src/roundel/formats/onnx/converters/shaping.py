@@ -9,7 +9,14 @@ from roundel.formats.onnx.arrays import axis_mask, reduce_axes
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
 from roundel.ir import Dim, DType
-from roundel.ir.dims import divide_exactly, is_static, product
+from roundel.ir.dims import (
+    always_at_most,
+    divide_exactly,
+    free_symbols,
+    is_static,
+    product,
+    substitute,
+)
 from roundel.ops.core.checks import expect
 from roundel.ops.core.shape_values import is_nonnegative
 from roundel.ops.core.shapes import broadcast
@@ -45,13 +52,21 @@ def size_of(node: OnnxNode, x: Value) -> Value:
     return node.builder.dim_value(x.size).astype(DType.INT64)
 
 
+def _is_size(dim: Dim) -> bool:
+    """Whether an entry of a shape is a plain size, as 2n - 1 is unless some tensor is empty."""
+    if is_nonnegative(dim):
+        return True
+    nonempty = {symbol: symbol.dim + 1 for symbol in free_symbols([dim])}
+    return always_at_most(1, substitute(dim, nonempty))
+
+
 @converts("Reshape", widening={})
 def reshape_to(node: OnnxNode, x: Value, shape: Value) -> Value:
     asked, copies = symbolic_elements(shape), not node.get("allowzero")
     if copies:
         asked = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(asked)]
     given = all_known(asked)
-    if given is None or not all(dim == -1 or is_nonnegative(dim) for dim in given):
+    if given is None or not all(dim == -1 or _is_size(dim) for dim in given):
         entries = shape.astype(DType.INT32)
         if copies and x.rank:
             own = node.builder.shape_value([*x.shape, *[0] * len(asked)][: len(asked)])

@@ -7,6 +7,7 @@ from roundel.formats.onnx.arrays import arange_to, scalar, scatter_to_axes, stri
 from roundel.formats.onnx.converters.shaping import all_known, known_dims
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
+from roundel.formats.onnx.windows import pad_by
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly
 from roundel.ops.core.checks import expect
@@ -143,6 +144,9 @@ def pad(
 
 def _pad_at_run_time(x: Value, before: Value, after: Value, fill_value: Value) -> Value:
     """Pads by amounts that come at run time. Negative ones crop."""
+    firsts, lasts = (all_known(symbolic_elements(side)) for side in (before, after))
+    if firsts and lasts and fill_value.number is not None:
+        return pad_by(x, list(zip(firsts, lasts, strict=True)), fill_value.number)
     sides = zip(x.shape, symbolic_elements(before), symbolic_elements(after), strict=True)
     shape = [dim if first == last == 0 else None for dim, first, last in sides]
     padded = x.apply("PADV2", stack([before, after], 1).maximum(0), fill_value, shape=shape)
