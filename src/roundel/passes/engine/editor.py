@@ -216,7 +216,11 @@ class Editor:
             record = record._replace(fields={**record.fields, **options})
         outputs = tuple(replace(t, name=self.fresh_name(node.op.lower())) for t in node.outputs)
         operands = tuple(map(self._as_tensor, inputs))
-        return self.add_node(replace(node, inputs=operands, outputs=outputs, options=record))
+        # A transposed convolution that keeps its computed `output_shape` keeps its shape.
+        is_same = isinstance(op, TransposeConv) and operands[0] is op.output_shape
+        shapes = [op.output.shape] if is_same and self.is_decided(node) else None
+        copy = replace(node, inputs=operands, outputs=outputs, options=record)
+        return self.builder.add_node(copy, shapes)
 
     def reshaped(self, x: Tensor, shape: Shape) -> Tensor:
         """Adds a RESHAPE if one is needed. Declines a shape that `can_reshape_to` rules out."""

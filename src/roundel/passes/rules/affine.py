@@ -16,6 +16,7 @@ from roundel.ops.nn.normalization import RmsNorm
 from roundel.ops.nn.transpose_conv import TransposeConv
 from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.ops.tensor.tile_reverse import BroadcastTo
 from roundel.passes.engine.affine import (
     AFFINE,
@@ -35,6 +36,14 @@ from roundel.passes.engine.registry import Effect, Use, rule
 _MAX_PATH = 10
 
 
+def _is_crop(op: Operator) -> bool:
+    """Whether the operator takes a part of its input, with the axes and their order kept."""
+    if isinstance(op, StridedSlice):
+        keeps_axes = not (op.new_axis_mask or op.shrink_axis_mask)
+        return keeps_axes and op.strides.value is not None and bool((op.strides.value > 0).all())
+    return isinstance(op, Slice)
+
+
 def _commutes(op: Operator, step: AffineStep) -> bool:
     """Whether the step could as well be applied to the operator's first input."""
     x = op.node.operands[0]
@@ -42,9 +51,9 @@ def _commutes(op: Operator, step: AffineStep) -> bool:
         return False
     if all(values is None or values.size == 1 for values in (step.scale, step.shift)):
         is_linear = isinstance(op, Rope | BatchMatMul) and op.node.operands[1].dtype is x.dtype
-        moves = isinstance(op, Reshaping | Transpose | BroadcastTo)
+        moves = isinstance(op, Reshaping | Transpose | BroadcastTo) or _is_crop(op)
         return moves or (is_linear and step.shift is None)
-    return isinstance(op, Reshaping) and x.shape[-1:] == op.output.shape[-1:]
+    return (isinstance(op, Reshaping) or _is_crop(op)) and x.shape[-1:] == op.output.shape[-1:]
 
 
 def _into_layer(g: Editor, op: Binary, kind: type[WeightedSum]) -> Tensor:
