@@ -22,6 +22,7 @@ class Session(session.Session):
         float_io: bool = False,
         signature: str | None = None,
         bf16: bool = False,
+        seed: int = 0,
     ) -> None:
         with running():
             source = source_of(model)
@@ -33,6 +34,7 @@ class Session(session.Session):
             float_io=float_io,
             signature=signature,
             bf16=bf16,
+            seed=seed,
         )
 
 

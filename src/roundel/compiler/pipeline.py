@@ -130,7 +130,7 @@ def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> S
         except (NeedsStaticShapeError, ShapeUndecidedError):
             return None
     manifest = program.manifest
-    if manifest.variables and any(guard.is_assumption for guard in manifest.run_guards):
+    if not manifest.can_restart and any(guard.is_assumption for guard in manifest.run_guards):
         # A run that breaks an assumption starts again, which one that has changed state cannot.
         return None
     return Stages(optimized, lowered, program)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from roundel.ir import Dim, DType, Shape, Symbol, Tensor
 from roundel.ir.dims import format_shape, free_symbols, product
 from roundel.ir.guards import Guard
+from roundel.ir.state import RANDOM_KEY
 
 if TYPE_CHECKING:
     from roundel.compiler.shape_actions import ShapeAction
@@ -158,6 +159,11 @@ class Manifest:
 
     def depends_on_data(self, dims: Iterable[Dim]) -> bool:
         return not free_symbols(dims) <= self.input_symbols
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether a run may be abandoned and begun again, which only skips some random numbers."""
+        return all(variable.key.startswith(RANDOM_KEY) for variable in self.variables)
 
     @property
     def first_temporary_slot(self) -> int:

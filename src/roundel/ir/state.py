@@ -11,6 +11,8 @@ from roundel.ir.dtypes import Array
 from roundel.ir.locks import RUN_WAIT_SECONDS, ForkSafeLock
 
 _LAZY_FROM_BYTES = 64 << 10
+#: The key of the generator that random operators with no seed share. Those of the others' start so.
+RANDOM_KEY = "random numbers"
 
 
 #: Each variable's current and initial contents, by key.
@@ -52,6 +54,11 @@ class State:
             # Of two threads that get here at once, both must use the same buffer.
             self._buffers.setdefault(key, _Buffer(_filled(size, initial), initial))
         return self._buffers[key].current
+
+    def seed(self, seed: int) -> None:
+        """Chooses the stream of the random operators that have no seed. Call it before any run."""
+        initial = np.array([0, seed], np.uint64).view(np.uint8)
+        self.buffer(RANDOM_KEY, initial.size, initial)
 
     def reset(self) -> None:
         with self._lock.held():

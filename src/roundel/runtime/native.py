@@ -228,7 +228,7 @@ class _Partitioned:
     ) -> list[Array]:
         """Finishes a call whose program met a broken guard in a subgraph, or one about data."""
         rule = explain(manifest, guard, values, inputs or manifest.inputs)
-        if manifest.variables:
+        if not manifest.can_restart:
             # Part of the state may have changed, so there is no starting again.
             raise InputError(rule)
         try:

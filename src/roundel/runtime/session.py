@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, Self
 
+import numpy as np
+
 from roundel.compiler.program import Port
 from roundel.errors import OptionError
 from roundel.formats.source import ModelFile
@@ -38,6 +40,7 @@ class Session:
         signature: str | None = None,
         state: State | None = None,
         bf16: bool = False,
+        seed: int = 0,
     ) -> None:
         if engine not in ENGINES:
             raise OptionError(
@@ -45,6 +48,8 @@ class Session:
             )
         if not isinstance(threads, int) or threads < 1:
             raise OptionError(f"threads is {threads!r}, but must be a whole number from 1 up")
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+            raise OptionError(f"seed is {seed!r}, but must be a whole number from 0 below 2**64")
         if engine == "native":
             require_jit_support()
         with compiling():
@@ -56,8 +61,10 @@ class Session:
             LazyGraph, source, float_io=bool(float_io), for_compiler=engine == "native"
         )
         self._state = state or State()
+        if seed:
+            self._state.seed(seed)
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}
-        self._arguments = source, options | {"bf16": bf16}
+        self._arguments = source, options | {"bf16": bf16, "seed": seed}
         with compiling():
             self._open(signature)
             if engine == "native" and isinstance(source, ModelFile):

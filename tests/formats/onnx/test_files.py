@@ -45,11 +45,11 @@ def test_unusable_external_data_is_refused(location, problem, tmp_path):
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     text = """g (float[2, 2] x, double[2] wide, bool c) => (float y, float z) {
         d = Det(x)  e = local.Mystery(d)  y = Det(e)
-        z = If(c) <then_branch = t () => (float a) { a = RandomUniformLike(d) },
+        z = If(c) <then_branch = t () => (float a) { a = local.Riddle(d) },
                    else_branch = e () => (float b) { b = Identity(d) }> }"""
     with pytest.raises(roundel.UnsupportedError) as refusal:
         roundel.load(write_onnx(tmp_path / "m.onnx", text))
-    for named in ("float64", "Det (node 0 'd' and 1 more)", "local.Mystery", "RandomUniformLike"):
+    for named in ("float64", "Det (node 0 'd' and 1 more)", "local.Mystery", "local.Riddle"):
         assert named in str(refusal.value)
 
 

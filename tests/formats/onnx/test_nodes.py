@@ -18,7 +18,8 @@ from tests.support.tools import package
 FAMILIES = re.compile(
     r"Conv(Transpose)?|Gemm|MatMul|(Global)?(Average|Max|Lp)Pool|\w+Normalization|LRN|Reduce\w+|"
     r"Arg(Max|Min)|(Leaky|P|Thresholded)?Relu|(C|S|G)?[Ee]lu|(Hard)?(Sigmoid|Swish)|Tanh|Mish|Clip|"
-    r"(Log)?Soft\w*?(max|plus|sign)|Resize|Pad|Slice|Gather(Elements|ND)?|LSTM|GRU|RNN"
+    r"(Log)?Soft\w*?(max|plus|sign)|Resize|Pad|Slice|Gather(Elements|ND)?|LSTM|GRU|RNN|"
+    r"DFT|STFT"
 )
 NATIVE_SHARE = 1 if os.environ.get("ROUNDEL_ONNX_NATIVE") else 0.05
 SHARES = 2
@@ -57,6 +58,11 @@ def assert_passes(case, session):
     """Within ONNX's tolerances, or within Roundel's own."""
     for inputs, outputs in case.data_sets:
         results = session.run(*map(as_array, inputs))
+        if "bernoulli" in case.name:
+            # The expected draws are those of NumPy's generator, which no engine shares.
+            assert results[0].dtype == outputs[0].dtype
+            assert set(results[0].tolist()) <= {0, 1}
+            continue
         for got, expected in zip(results, map(as_array, outputs), strict=True):
             is_alike = (got.dtype, got.shape) == (expected.dtype, expected.shape)
             is_real = is_alike and got.dtype.kind == "f"

@@ -94,7 +94,7 @@ def _is_worth_viewing(value: Array) -> bool:
 
 
 def _is_worth_folding(node: Node, file_size: int) -> bool:
-    if any(tensor.data is None for tensor in node.operands):
+    if OPERATORS[node.kind].state_inputs or any(tensor.data is None for tensor in node.operands):
         return False
     before, after = (sum(size_hint(t.size) for t in side) for side in (node.operands, node.outputs))
     # Concatenating a constant with itself again and again would otherwise double it each time.

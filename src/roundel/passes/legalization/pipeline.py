@@ -105,9 +105,13 @@ def lacking_when_saved(model: Model) -> dict[Runtime, list[tuple[Node, str]]]:
 
 
 def for_litert(model: Model) -> Model:
-    """Returns the model to write as TFLite. Custom operators stay, for applications to supply."""
+    """Returns the model to write as TFLite. Others' custom operators stay, for apps to supply."""
     model = _legalized(model)
-    obstacles = [(node, lack) for node, lack in lacking(model, LITERT) if node.op != "CUSTOM"]
+    obstacles = [
+        (node, lack)
+        for node, lack in lacking(model, LITERT)
+        if node.op != "CUSTOM" or (node.custom_code or "").startswith("Roundel")
+    ]
     if obstacles:
         remedy = "save the model as .circle"
         if any("weights" in lack for _, lack in obstacles):

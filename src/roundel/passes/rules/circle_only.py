@@ -16,6 +16,7 @@ from roundel.ops.nn.instance_norm import InstanceNorm
 from roundel.ops.nn.integer_products import ConvInteger, IntegerProduct, MatMulInteger
 from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
 from roundel.ops.nn.normalization import RmsNorm, real_values
+from roundel.ops.signal.dft import Dft
 from roundel.passes.engine.build_helpers import floats, transposed, vector
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.registry import FOR_LITERT, Effect, preparation, rule
@@ -84,6 +85,13 @@ def instance_norm(op: InstanceNorm, g: Editor) -> Tensor:
 @rule(FOR_LITERT, Rope, effect=Effect.ROUNDING, any_shape=True, undoes="fuse_rope")
 def rope(op: Rope, g: Editor) -> Tensor:
     """ROPE(x, sin, cos) = x * cos + (each entry's partner, negated for the first of two) * sin"""
+    return _decompose_in_floats(op, g)
+
+
+@rule(FOR_LITERT, Dft, effect=Effect.ROUNDING, any_shape=True)
+def fourier_transform(op: Dft, g: Editor) -> Tensor:
+    """A DFT of a fixed length = FC(x, the DFT matrix)"""
+    require(op.x.rank == 3 and op.x.shape[2] in (1, 2), "its shape is not known")
     return _decompose_in_floats(op, g)
 
 

@@ -1,15 +1,23 @@
 """Defines the strict forms of FFTs, and of detectors' box decoding and suppression."""
 
+from functools import partial
+
 import numpy as np
 import numpy.typing as npt
 
 from roundel.ir import Array, DType
+from roundel.lang.interpreter import interpret
+from roundel.lang.libm import trigonometric
+from roundel.lang.targets.base import PORTABLE
 from roundel.ops.nn.detection import DetectionPostProcess
 from roundel.ops.nn.nms import NonMaxSuppressionV5
+from roundel.ops.signal.dft import Dft
 from roundel.ops.signal.fixed_fft import FixedFft
 from roundel.ops.signal.fourier import Irfft, Rfft, Rfft2D, crop_or_pad
 from roundel.reference.strict.arithmetic import exp, exp_of_negative
 from roundel.reference.strict.registry import defines
+
+_COS, _SIN = (partial(function, PORTABLE) for function in (trigonometric.cos, trigonometric.sin))
 
 
 class _FloatFft(FixedFft):
@@ -65,6 +73,56 @@ def _rfft_2d(op: Rfft2D, x: Array, fft_length: Array) -> Array:
     spectrum = _FloatFft().complex(columns.reshape(2, -1, height)).reshape(columns.shape).mT
     pairs = np.ascontiguousarray(np.moveaxis(spectrum, 0, -1))
     return pairs.view(np.complex64).reshape(op.output.static_shape)
+
+
+def _times(a: Array, b: Array) -> Array:
+    return np.array([a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]])
+
+
+def _conjugate(z: Array) -> Array:
+    return np.array([z[0], -z[1]])
+
+
+def _roots(numerators: Array, denominator: int) -> Array:
+    angles = numerators.astype(np.float32) / np.float32(denominator) * np.float32(-np.pi)
+    return np.array([interpret(_COS, angles), interpret(_SIN, angles)])
+
+
+def _radix_2(z: Array, *, inverse: bool) -> Array:
+    """Transforms planes [2, signal, size] to bit-reversed order, or back from it."""
+    halves = [1 << n for n in range(z.shape[2].bit_length() - 1)]
+    for half in halves if inverse else reversed(halves):
+        a, b = np.moveaxis(z.reshape(2, -1, 2, half), 2, 0)
+        twiddles = _roots(np.arange(half), half)
+        if inverse:
+            b = _times(b, _conjugate(twiddles))
+        z = np.stack([a + b, a - b if inverse else _times(a - b, twiddles)], 2).reshape(z.shape)
+    return z
+
+
+def _bluestein(z: Array) -> Array:
+    """Takes the steps of `kernels.signal.bluestein` on planes [2, signal, length]."""
+    k = np.arange(length := z.shape[2])
+    size, chirp = 1 << (2 * length - 2).bit_length(), _roots(k * k % (2 * length), length)
+    response = np.zeros((2, 1, size), np.float32)
+    response[:, 0, k] = response[:, 0, -k] = _conjugate(chirp)
+    spectra = (
+        _radix_2(x, inverse=False) for x in (crop_or_pad(_times(z, chirp), [size]), response)
+    )
+    convolved = _radix_2(_times(*spectra), inverse=True)[..., :length]
+    return _times(convolved, chirp) * np.float32(1 / size)
+
+
+@defines(Dft)
+def _dft(op: Dft, x: Array) -> Array:
+    planes = np.moveaxis(crop_or_pad(x, [2]), -1, 0)
+    if not op.has_small_factors:
+        spectra = _bluestein(planes)
+    else:
+        spectra = (
+            _FloatFft().real_forward(planes[0]) if op.is_real_fft else _FloatFft().complex(planes)
+        )
+    return np.moveaxis(spectra[..., : op.output.static_shape[1]], 0, -1)
 
 
 @defines(NonMaxSuppressionV5)

@@ -12,10 +12,12 @@ from roundel.formats.onnx.converters import (  # noqa: F401
     normalization,
     pooling,
     quantization,
+    random,
     recurrent,
     reduction,
     resize,
     shaping,
+    signal,
     slicing,
     transcendental,
 )

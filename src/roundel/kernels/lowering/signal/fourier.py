@@ -6,6 +6,7 @@ from roundel.kernels.control import Action, Repeat
 from roundel.kernels.copy import Copy
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import LoweringContext, lowers
+from roundel.kernels.signal.bluestein import Bluestein
 from roundel.kernels.signal.butterflies import FftArithmetic
 from roundel.kernels.signal.fft import (
     as_planes,
@@ -15,6 +16,7 @@ from roundel.kernels.signal.fft import (
 )
 from roundel.kernels.view import View, require_static
 from roundel.ops.core.checks import known_list
+from roundel.ops.signal.dft import Dft
 from roundel.ops.signal.fourier import Irfft, Rfft, Rfft2D
 
 _IMAGE, _ROW = Symbol("image"), Symbol("row")
@@ -70,3 +72,26 @@ def rfft_2d(op: Rfft2D, context: LoweringContext) -> list[Action]:
         transformed, passes = complex_transform(FftArithmetic(x.dtype), planes)
         body += [*passes, Copy.of(transformed, output)]
     return [Repeat(_IMAGE, product(op.x.shape[:-2]), body)]
+
+
+@lowers(Dft)
+def dft(op: Dft, context: LoweringContext) -> list[Action]:
+    if context.target.options.strict:
+        # The length chooses the algorithm, and with it the rounding.
+        require_static(op.x.shape[-2])
+    signals, x, output = op.x.shape[0], context.view(op.x), context.view(op.output)
+    if not op.has_small_factors:
+        return [Bluestein.of(x, output)]
+    samples, bins = (view.at(_ROW.dim).adjoint() for view in (x, output))
+    if op.is_real_fft:
+        return [Repeat(_ROW, signals, real_transform(samples.at(0), bins))]
+    parts, length = samples.shape
+    planes = View.scratch(x.dtype, (2, length))
+    spectrum, passes = complex_transform(FftArithmetic(x.dtype), planes.reshaped([2, length, 1]))
+    body = [
+        Copy.of(samples, planes.sliced(0, 0, parts)),
+        *([Copy.filling(planes.at(1), 0)] if parts == 1 else []),
+        *passes,
+        Copy.of(spectrum.reshaped([2, length]).sliced(1, 0, bins.shape[1]), bins),
+    ]
+    return [Repeat(_ROW, signals, body)]

@@ -2,13 +2,12 @@
 
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Failing
-from roundel.kernels.creation import BroadcastShapes, FillRange, RandomUniform, WriteShape
+from roundel.kernels.creation import BroadcastShapes, FillRange, WriteShape
 from roundel.kernels.indexing.dynamic_copy import CopyBand
 from roundel.kernels.indexing.gather import ScatterOneHot
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import copy_view, in_output_scale, scalar
 from roundel.kernels.view import View
-from roundel.ops.math.random import StatelessRandomUniform
 from roundel.ops.tensor import creation, diagonals
 from roundel.ops.tensor.base import scalar_like, zero_of
 
@@ -57,12 +56,6 @@ def one_hot(op: creation.OneHot, context: LoweringContext) -> list[Action]:
         *copy_view(scalar(off), output),
         ScatterOneHot(indices, on, rows),
     ]
-
-
-@lowers(StatelessRandomUniform, shape_generic=True)
-def random_uniform(op: StatelessRandomUniform, context: LoweringContext) -> list[Action]:
-    seed, output = context.view(op.seed), context.view(op.output)
-    return [RandomUniform(seed.reshaped([2]), output.reshaped([op.output.size]))]
 
 
 def _onto_diagonal(diagonal: View, matrices: View) -> list[Action]:
