@@ -1,0 +1,121 @@
+"""Checks downloaded ONNX models against onnxruntime, and times both at several input sizes.
+
+Usage: python benchmarks/imported_models.py [--models NAME ...] [--folder FOLDER]
+           [--peer-python PYTHON] [--cpu-time] [--keep-cache]
+The models are listed in shapes/imported.py. Both engines use one thread. Exits with status 1 if a
+figure misses its goal.
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx
+from common.command import finish
+from dynamic_shapes import MIN_RATIO, header, row
+from shapes.imported import MODELS, Imported
+from shapes.inputs import Inputs
+from shapes.worker import Run, cache_files, open_engine, relative_error
+
+MIN_ROUNDS, MIN_SECONDS = 2, 3
+
+
+def with_checkpoints(source: Path, names: Sequence[str], path: Path, *, resumes: bool) -> Path:
+    """Saves the model with the named tensors as further outputs.
+
+    If it `resumes`, what reads each of them reads a further input instead.
+    """
+    if not names:
+        return source
+    if path.exists():
+        return path
+    model = onnx.load(source)
+    for name in names:
+        port = onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+        model.graph.output.append(port)
+        if resumes:
+            port.name = f"{name} given"
+            model.graph.input.append(port)
+            for node in model.graph.node:
+                node.input[:] = [port.name if read == name else read for read in node.input]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path.with_suffix(".part"), format="protobuf")
+    return path.with_suffix(".part").replace(path)
+
+
+def difference(ours: Run, judge: Run, inputs: Inputs, checkpoints: int) -> float:
+    outputs = ours(*inputs)
+    return relative_error(outputs, judge(*inputs, *outputs[len(outputs) - checkpoints :]))
+
+
+def measure(name: str, model: Imported, arguments: argparse.Namespace) -> list[str]:
+    """Prints the model's row, and returns the goals that it misses."""
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+
+    def seconds(run: Callable[..., object], inputs: Inputs) -> float:
+        began = clock()
+        run(*inputs)
+        return clock() - began
+
+    source, series = model.fetch(arguments.folder, arguments.peer_python), model.inputs()
+    path, resuming = (
+        with_checkpoints(
+            source, model.checkpoints, arguments.folder / f"{name}_{kind}.onnx", resumes=resumes
+        )
+        for kind, resumes in (("checkpoints", False), ("resuming", True))
+    )
+    began = clock()
+    ours = open_engine("roundel", str(path))
+    opening, at_opening = clock() - began, cache_files()
+    theirs = open_engine("onnxruntime", str(path))
+    judge = theirs if resuming == path else open_engine("onnxruntime", str(resuming))
+    error = max(difference(ours, judge, inputs, len(model.checkpoints)) for inputs in series)
+    # No engine meets one size twice in a row.
+    rounds: list[list[list[float]]] = []
+    began = time.perf_counter()
+    while len(rounds) < MIN_ROUNDS or time.perf_counter() - began < MIN_SECONDS:
+        rounds.append([[seconds(run, inputs) for run in (ours, theirs)] for inputs in series])
+    our_times, their_times = np.min(rounds, axis=0).T
+    ratios, compiles = their_times / our_times, len(cache_files().keys() - at_opening.keys())
+    times = (", ".join(f"{1e3 * t:,.1f}" for t in each) for each in (our_times, their_times))
+    span = f"{ratios.min():.2f} to {ratios.max():.2f}×"
+    row(name, f"{opening:.1f}", compiles, *times, span, f"{error:.0e}")
+    goals = {
+        f"one compile of {name}": compiles == 0,
+        f"{MIN_RATIO}× for {name} at each size": ratios.min() >= MIN_RATIO,
+        f"the same outputs from {name}": error <= model.tolerance,
+    }
+    return [goal for goal, is_met in goals.items() if not is_met]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, metavar="NAME")
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
+    parser.add_argument("--peer-python", help="an interpreter that has PyTorch")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="count the process's CPU time, on a busy machine"
+    )
+    parser.add_argument(
+        "--keep-cache", action="store_true", help="keep compiled code in FOLDER for the next time"
+    )
+    arguments = parser.parse_args()
+    header(
+        *("Opening, s", "Later compiles", "Roundel, ms at each size"),
+        *("onnxruntime, ms", "Ratio", "Difference"),
+    )
+    missed = []
+    with TemporaryDirectory() as scratch:
+        cache = arguments.folder / "cache" if arguments.keep_cache else scratch
+        os.environ["ROUNDEL_CACHE_DIR"] = str(cache)
+        for name in arguments.models:
+            missed += measure(name, MODELS[name], arguments)
+    finish(missed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Lists the models of `imported_models.py`: where each comes from, and inputs of several sizes."""
+# ruff: noqa: RUF001
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+
+from shapes.inputs import Inputs
+
+
+class Imported(NamedTuple):
+    #: Takes a folder for what it makes and an interpreter that has PyTorch, if one was given.
+    fetch: Callable[[Path, str | None], Path]
+    #: Returns the inputs of several runs, which differ in size.
+    inputs: Callable[[], Sequence[Inputs]]
+    #: The greatest difference from onnxruntime, as a share of a tensor's largest magnitude.
+    tolerance: float = 1e-3
+    #: Inner tensors after which the model magnifies rounding errors without bound. Each is compared
+    #: as an output is, and onnxruntime then goes on from Roundel's value of it.
+    checkpoints: tuple[str, ...] = ()
+
+
+def from_hub(repository: str, file: str) -> Callable[[Path, str | None], Path]:
+    return lambda *_: Path(hf_hub_download(repository, file))
+
+
+#: Three sentences in the phonetic alphabet.
+SENTENCES = (
+    "həlˈoʊ wˈɜːld.",
+    "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ.",
+    "wˈɛn ðə sˈʌnlaɪt stɹˈaɪks ɹˈeɪndɹɑːps ɪnðɪ ˈɛɹ, ðeɪ ˈækt æz ɐ pɹˈɪzəm ænd fˈɔːɹm ɐ ɹˈeɪnboʊ.",
+)
+PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+
+
+def _json(repository: str, file: str) -> Any:
+    return json.loads(Path(hf_hub_download(repository, file)).read_text("utf-8"))
+
+
+def _piper_inputs() -> list[Inputs]:
+    """The scales turn the noise off, and leave the speed as it is."""
+    ids = _json(PIPER[0], f"{PIPER[1]}.json")["phoneme_id_map"]
+    texts = (f"^_{'_'.join(sentence)}_$" for sentence in SENTENCES)
+    rows = (np.array([[ids[symbol][0] for symbol in text]]) for text in texts)
+    return [[row, np.array([row.size]), np.array([0, 1, 0], np.float32)] for row in rows]
+
+
+def _kokoro_inputs() -> list[Inputs]:
+    """The voice is a random vector, which takes as long to speak in as a real one."""
+    ids = _json(KOKORO, "tokenizer.json")["model"]["vocab"]
+    voice = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
+    rows = (np.array([[0, *map(ids.get, sentence), 0]]) for sentence in SENTENCES)
+    return [[row, voice, np.ones(1, np.float32)] for row in rows]
+
+
+#: Kokoro sums its pitch into phases of 1e5 radians, and takes the phases of silent STFT bins.
+_KOKORO_CHECKPOINTS = (
+    "/encoder/F0_proj/Conv_output_0",
+    "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0",
+    "/decoder/decoder/generator/STFT_output_0",
+)
+
+MODELS = {
+    "piper": Imported(from_hub(*PIPER), _piper_inputs),
+    "kokoro": Imported(
+        from_hub(KOKORO, "onnx/model.onnx"), _kokoro_inputs, checkpoints=_KOKORO_CHECKPOINTS
+    ),
+}
