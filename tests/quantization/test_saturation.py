@@ -1,5 +1,6 @@
 """Calibration spends no quantized values where a tensor's readers saturate."""
 
+import numpy as np
 import pytest
 
 import roundel
