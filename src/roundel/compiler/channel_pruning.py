@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from roundel.ir import Array, Graph, Node, Tensor
+from roundel.ir import Array, DType, Graph, Node, Tensor
 from roundel.ir.dims import ceil_div
 from roundel.ops import Operator, bind
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
@@ -112,4 +112,5 @@ def _select(constant: Tensor, entries: Array, axis: int, scaled_axis: int) -> Te
             for numbers in (quantization.scales, quantization.zero_points)
         )
         quantization = replace(quantization, scales=scales, zero_points=zero_points)
-    return Tensor.constant(constant.name, constant.value.take(entries, axis), quantization)
+    make = Tensor.int4_constant if constant.file_dtype is DType.INT4 else Tensor.constant
+    return make(constant.name, constant.value.take(entries, axis), quantization).decoded

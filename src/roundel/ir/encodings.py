@@ -53,6 +53,11 @@ def elements(data: Array, dtype: DType, count: int) -> Array:
     return np.asarray(values, np.float32).reshape(-1)[:count]
 
 
+def pack_nibbles(low: Array, high: Array) -> Array:
+    """Returns int8 that hold two arrays of 4-bit integers, one in each half."""
+    return np.asarray(low.astype(np.int8) & 15 | high.astype(np.int8) << 4, np.int8)
+
+
 def encode_strings(strings: Array) -> Array:
     """Encodes TFLite's string tensor: a count, a table of offsets, then the text."""
     items = strings.reshape(-1).tolist()

@@ -91,6 +91,15 @@ class Tensor:
         return cls(name, dtype, value.shape, quantization, data)
 
     @classmethod
+    def int4_constant(
+        cls, name: str, value: Array, quantization: Quantization | None = None
+    ) -> Tensor:
+        """Packs integers from -8 to 7 two to a byte, the first in the low half."""
+        pairs = np.pad(value.reshape(-1), (0, value.size % 2)).reshape(-1, 2)
+        packed = cls.constant(name, encodings.pack_nibbles(*pairs.T), quantization)
+        return replace(packed, dtype=DType.INT4, shape=value.shape)
+
+    @classmethod
     def strided_constant(
         cls, name: str, value: Array, quantization: Quantization | None = None
     ) -> Tensor:

@@ -1,7 +1,7 @@
 """Implements the int8 GEMM microkernel for Helium (MVE) on VMLADAV, a 16-byte dot product.
 
 Accumulators are core registers. They are stored to scratch, and a second pass requantizes four
-channels at a time.
+channels at a time. A vector of 4-bit weights serves two filters, and shifts unpack it.
 """
 
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ from roundel.kernels.cortex_m.im2col import (
     in_steps,
     patch_scratch,
     pixels_in_tile,
+    two_filters_to_a_byte,
 )
 from roundel.kernels.cortex_m.requantize import ChannelParams, RequantEmitter, as_words
 from roundel.kernels.epilogue import Epilogue
@@ -44,6 +45,7 @@ class _Microkernel(NamedTuple):
     steps: int
     #: The sums that scratch holds for each pixel.
     block: int
+    is_int4: bool
 
     @property
     def filters(self) -> int:
@@ -51,8 +53,8 @@ class _Microkernel(NamedTuple):
 
     @property
     def _weight_vectors(self) -> tuple[Register, ...]:
-        """The registers for weights. A lone pixel uses each weight once, so one is enough."""
-        return Q[:1] if self.pixels == 1 else Q[: self.filters]
+        """The registers for weights. A lone pixel uses each weight once, so one may be enough."""
+        return Q[:1] if self.pixels == 1 and not self.is_int4 else Q[:2]
 
     def routine(self) -> Routine:
         purpose = f"Sums for {self.pixels} pixels, {self.filters} filters to a tile."
@@ -116,9 +118,17 @@ class _Microkernel(NamedTuple):
             for number in range(self.filters):
                 weights = vectors[number % len(vectors)]
                 if pixel == 0:
-                    a("vldrb.8", weights, PostIndexed(_WEIGHTS, _STEP))
+                    self._load_weights(a, weights, number)
                 accumulator = _ACCUMULATORS[pixel * self.filters + number]
                 a("vmladav.s8" if is_first else "vmladava.s8", accumulator, x, weights)
+
+    def _load_weights(self, a: Assembler, weights: Register, number: int) -> None:
+        if not self.is_int4 or number % 2 == 0:
+            a("vldrb.8", weights, PostIndexed(_WEIGHTS, _STEP))
+        if self.is_int4:
+            if number % 2 == 0:
+                a("vshl.i8", self._weight_vectors[1], weights, 4)
+            a("vshr.s8", weights, weights, 4)
 
     def _store(self, a: Assembler) -> None:
         for pixel in reversed(range(1, self.pixels)):
@@ -173,11 +183,13 @@ class HeliumConvolution(Im2colConvolution):
         channels, pixels = len(layer.filters), pixels_in_tile(window)
         weights = in_steps(layer.filters, _STEP)
         spare = -channels % _LANES
-        microkernel = _Microkernel(pixels, weights.shape[1], min(channels + spare, _BLOCK))
-        weights = np.pad(weights, [(0, -channels % microkernel.filters), (0, 0), (0, 0)])
-        tiles = weights.reshape(-1, microkernel.filters, microkernel.steps, _STEP).transpose(
-            0, 2, 1, 3
+        microkernel = _Microkernel(
+            pixels, weights.shape[1], min(channels + spare, _BLOCK), layer.is_int4
         )
+        weights = np.pad(weights, [(0, -channels % microkernel.filters), (0, 0), (0, 0)])
+        count = len(weights) // microkernel.filters
+        weights = two_filters_to_a_byte(weights) if layer.is_int4 else weights
+        tiles = weights.reshape(count, -1, microkernel.steps, _STEP).transpose(0, 2, 1, 3)
 
         table = np.pad(np.column_stack([layer.biases, layer.vector_factors]), [(0, spare), (0, 0)])
         vectors = table.reshape(-1, _LANES, 4).transpose(0, 2, 1)
@@ -201,8 +213,9 @@ class HeliumConvolution(Im2colConvolution):
     def multiply(self, builder: KernelBuilder, patches: Pointer, output: Pointer) -> None:
         microkernel, sums = self.microkernel, builder.pointer(self.sums)
         words_in_block = _BLOCK + 3 * _LANES if self.requantize.is_per_tensor else 4 * _BLOCK
+        filter_bytes = microkernel.steps * _STEP // (2 if microkernel.is_int4 else 1)
         for first, count in builder.sweep(0, self.requantize.channels, _BLOCK):
-            weights = builder.pointer(self.weights) + first * (microkernel.steps * _STEP)
+            weights = builder.pointer(self.weights) + first * filter_bytes
             params = builder.pointer(self.params) + first // _BLOCK * words_in_block
             builder.run(
                 microkernel.routine(), patches, weights, sums, ceil_div(count, microkernel.filters)

@@ -89,6 +89,8 @@ class ChannelParams(NamedTuple):
     #: The greatest magnitude that any accumulator can reach.
     accumulator_bound: int
     requant: RequantEmitter
+    #: Whether the weights fit four bits, and should stay packed.
+    is_int4: bool
 
     @classmethod
     def of(cls, operands: GemmOperands, x: View) -> "ChannelParams | None":
@@ -127,6 +129,7 @@ class ChannelParams(NamedTuple):
             np.stack([mantissa * live, addend, shift], axis=1),
             int((accumulator_bound * live).max()),
             RequantEmitter((low, high), low < zero_point, late_zero_point),
+            operands.is_int4,
         )
 
     @property

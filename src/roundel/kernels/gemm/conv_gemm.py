@@ -101,16 +101,17 @@ class PackedWeights:
         if self.offset_after:
             channel += channel // self.offset_after * builder.isa.lanes
         first = builder.pointer(self.view, [group, channel * self.per_channel])
+        step = lanes * (self.per_channel // require_static(k_loop.steps))
         if not self.prefetches:
-            return Panel(first, lanes * k_loop.depth, blocks)
+            return Panel(first, step, blocks)
         prefetch_count = maximum(tiles, 1) * self.prefetches
-        span_bytes = self.span * lanes * k_loop.depth * size
+        span_bytes = self.span * step * size
         stride = minimum((prefetch_count + (span_bytes - 1)) // prefetch_count, CACHE_LINE)
         # A single tile has no time to prefetch a whole panel, so it stays just ahead of itself.
         is_only_tile = isinstance(tiles, int) and tiles == 1
         ahead = _STREAM_BYTES if is_only_tile else lanes * self.per_channel * size
         distance = builder.variable(builder.index(ahead))
-        return Panel(first, lanes * k_loop.depth, blocks, PrefetchCursor(distance, stride))
+        return Panel(first, step, blocks, PrefetchCursor(distance, stride))
 
 
 @dataclass(frozen=True)

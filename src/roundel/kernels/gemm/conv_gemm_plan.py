@@ -23,6 +23,7 @@ from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights
 from roundel.kernels.gemm.microkernels.base import Microkernel
 from roundel.kernels.gemm.microkernels.bfloat16 import Bfloat16Microkernel
 from roundel.kernels.gemm.microkernels.few_channels import SplitKMicrokernel
+from roundel.kernels.gemm.microkernels.int4 import Int4Microkernel
 from roundel.kernels.gemm.microkernels.narrow_weights import (
     NarrowWeightsMicrokernel,
     narrow_weights_microkernel,
@@ -127,7 +128,7 @@ def conv_gemm(
         lines = _prefetch_lines(window, tile, tile.channels * span_bytes, is_in_dram=is_in_dram)
     weights = PackedWeights(
         view,
-        require_static(k_loop.steps) * k_loop.depth,
+        require_static(k_loop.steps) * k_loop.depth // microkernel.weights_per_element,
         lines,
         microkernel.span,
         tile.channels if microkernel.has_weight_offset else 0,
@@ -185,6 +186,8 @@ def _choose_microkernel(
         return Bfloat16Microkernel(target.isa) if in_pairs else float_microkernel(target.isa)
     if not packed or operands.accumulator_type != I32 or window.image.strides[-1] != 1:
         return Microkernel(target.isa, accumulator_type=operands.accumulator_type)
+    if operands.is_int4 and target.options.minimize_ram:
+        return Int4Microkernel(target.isa)
     filters = operands.filters
     if window.image.element.bits == 8 and filters.itemsize <= 2:
         rows, runs, length, _ = _plan_k_loop(window, filters.shape[-1], Microkernel(target.isa))

@@ -67,6 +67,8 @@ class GemmOperands:
     output_type: DType = DType.INT8
     #: Whether the operator accumulates in 64 bits. Otherwise it wraps at 32.
     wide: bool = False
+    #: Whether the model stores the weights in four bits.
+    is_int4: bool = False
 
     @property
     def is_float(self) -> bool:

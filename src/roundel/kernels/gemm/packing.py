@@ -67,6 +67,7 @@ def packed_panels(
         for block in microkernel.with_offset(microkernel.blocks(count))
     )
     length = lanes * require_static(k_loop.steps) * k_loop.depth
+    length //= microkernel.weights_per_element
     return View.dense(DeferredConstant("", dtype, (groups, length), make=make))
 
 

@@ -15,6 +15,7 @@ from roundel.quantization.editing import option, rebuilt, with_nodes
 from roundel.quantization.floats import floats_in, is_constant, to_float, value_of
 from roundel.quantization.mixed_precision.precisions import Precision, named_layers
 from roundel.quantization.ptq.constants import QuantizedConstants
+from roundel.quantization.ptq.int4_dense import with_int4_dense_as_convolutions
 from roundel.quantization.ptq.plan import PrecisionPlan
 from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.ptq.rewriter import QuantizingRewriter
@@ -102,6 +103,7 @@ def apply(
             break
         refused |= {node: why for r in rewriters for node, why in r.refused.items()}
     tensors = {old: new for rewriter in rewriters for old, new in rewriter.tensors.items()}
+    rewritten = [with_int4_dense_as_convolutions(graph, constants.names) for graph in rewritten]
     result = rebuilt(model, rewritten, tensors)
     check_model(result)
     reasons = {

@@ -94,11 +94,8 @@ class QParams:
 
     def constant(self, name: str, stored: Array, *, with_range: bool = False) -> Tensor:
         quantization = self.quantization(with_range=with_range)
-        if self.dtype is not DType.INT4:
-            return Tensor.constant(name, stored, quantization)
-        nibbles = np.pad(stored.reshape(-1).view(np.uint8) & 15, (0, stored.size % 2))
-        packed = Tensor.constant(name, nibbles[::2] | nibbles[1::2] << 4, quantization)
-        return replace(packed, dtype=DType.INT4, shape=stored.shape)
+        make = Tensor.int4_constant if self.dtype is DType.INT4 else Tensor.constant
+        return make(name, stored, quantization)
 
 
 def extremes(values: Array, axis: int | None = None) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ from roundel.quantization.ptq.conventions import TFLITE, Convention
 
 def scale_problem(quantized: Node, original: Node, convention: Convention) -> str | None:
     """Returns why a quantized node cannot run, if so. Faults of the float node do not count."""
+    quantized = quantized.rewired({tensor: tensor.decoded for tensor in quantized.operands})
     if (problem := _problem(quantized)) and not _problem(original):
         return problem
     declaration = declaration_of(quantized)

@@ -29,6 +29,10 @@ from roundel.quantization.ptq.plan import weights_obstacle
 from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.scheme import Scheme
 
+#: The layers that get narrow weights if they are asked for. A depthwise filter is smaller than its
+#: bias and scale and would lose much accuracy, and tflite-micro has no 4-bit TRANSPOSE_CONV.
+_NARROWED_LAYERS = ("CONV_2D", "FULLY_CONNECTED")
+
 
 class Adjustment(NamedTuple):
     """Replacements for a layer's rounded weights (from GPTQ) and its float bias (corrected)."""
@@ -78,7 +82,8 @@ class WeightedLayer:
         convention = convention_for(self.precision.dtype, self.scheme)
         dtype = self.precision.dtype
         dtype = dtype if self.scheme.weights_only else convention.weights[dtype]
-        dtype = self.precision.weights or dtype
+        if self.precision.weights and self.node.op in _NARROWED_LAYERS:
+            dtype = self.precision.weights
         axis = self.axis if self.precision.per_channel else None
         least = np.array([convention.least_scale[dtype]])
         filters = filter_summary(self.source, self.axis)

@@ -28,8 +28,8 @@ _SIGMOID_INPUT_RANGE = 15.0
 
 
 def cell_precisions(cells: Cells, scheme: Scheme) -> dict[Node, Precision]:
-    """Returns the precision of each node in a cell. Its weights keep the scheme's type."""
-    wide = usual_precision(scheme)._replace(dtype=_I16)
+    """Returns the precision of each node in a cell. Its weights are int8."""
+    wide = usual_precision(scheme)._replace(dtype=_I16, weights=None)
     return {node: wide if is_weighted(node) else Precision(_I16) for node in cells.nodes}
 
 

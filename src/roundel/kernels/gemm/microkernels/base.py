@@ -66,6 +66,8 @@ class Microkernel:
     span: ClassVar[int] = 1
     #: Whether int8 weights are better packed as int16, if many pixels reuse them.
     prefers_int16: ClassVar[bool] = False
+    #: How many weights are packed into each element of a panel.
+    weights_per_element: ClassVar[int] = 1
     #: The least int8 weight for which the result is exact.
     min_weight: ClassVar[int] = -128
 

@@ -68,6 +68,7 @@ class LayerOperands(NamedTuple):
             input_limits=source.dtype.limits,
             output_type=op.output.dtype,
             wide=op.arithmetic is Arithmetic.WIDE,
+            is_int4=weights.file_dtype is DType.INT4 and not op.weight_zero_points.any(),
         )
         return cls(x, gemm, context.epilogue, setup)
 
