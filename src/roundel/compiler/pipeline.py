@@ -9,6 +9,7 @@ from roundel.compiler.channel_pruning import without_unread_channels
 from roundel.compiler.lower import LoweredGraph, lower_graph
 from roundel.compiler.program import Program
 from roundel.compiler.schedule.cache_fusion import fuse_for_cache
+from roundel.compiler.signal_layout import with_signals_as_columns
 from roundel.errors import ModelError
 from roundel.ir import Dim, DType, Graph, Node, Shape, Symbol
 from roundel.ir.dims import as_symbol, is_static, size_hint
@@ -124,7 +125,7 @@ def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> S
             return None
         target = target.with_strict_floats(graph.strict)
         try:
-            optimized = without_unread_channels(for_session(graph))
+            optimized = with_signals_as_columns(without_unread_channels(for_session(graph)))
             lowered = fuse_for_cache(lower_graph(optimized, target, symbols), target)
             program = build_program(lowered, target, input_shapes)
         except (NeedsStaticShapeError, ShapeUndecidedError):

@@ -96,6 +96,7 @@ def conv_gemm(
         element_bytes = operands.filter_type.itemsize if packed else operands.weights.element.bytes
     weight_bytes = size_hint(channels * k_loop.steps) * k_loop.depth * element_bytes
     is_sequence = width == groups == 1 and not isinstance(height, int) and size_hint(height) > 1
+    is_sequence = is_sequence and k_loop.rows == 1
     if is_sequence and packed and operands.is_float and weight_bytes >= _LARGE_MATRIX_BYTES:
         tile = tile._replace(has_every_height=True)
     band_bytes = half_cache = target.options.cache_bytes // 2

@@ -8,9 +8,10 @@ from roundel.ir import Tensor
 from roundel.ir.guards import active_env
 from roundel.ops import Operator
 from roundel.ops.math.division import Div, Pow
-from roundel.ops.math.elementwise import Add, Mul
-from roundel.ops.math.reduction import Reduction
+from roundel.ops.math.elementwise import Add, Mul, Sub
+from roundel.ops.math.reduction import Mean, Reduction
 from roundel.ops.math.unary import Sqrt
+from roundel.ops.nn.normalization import RmsNorm
 from roundel.passes.engine import patterns
 from roundel.passes.engine.affine import are_close, require_float, scaling
 from roundel.passes.engine.build_helpers import activated
@@ -24,6 +25,7 @@ from roundel.passes.engine.matcher import (
     scalar,
 )
 from roundel.passes.engine.registry import Effect, Use, rule
+from roundel.passes.layout.permutation import Permuted, match_transpose, materialize
 
 #: The axes that INSTANCE_NORM pools, for each rank that it takes.
 _INSTANCE_AXES = {3: {2}, 4: {1, 2}}
@@ -127,6 +129,28 @@ def instance_norm_with_outer_epsilon(op: Div, g: Editor) -> Tensor:
     epsilon = _epsilon(found)
     require(epsilon < 1, "epsilon is not small")
     return _instance_norm(g, found, epsilon**2, op)
+
+
+@rule("fuse_instnorm", RmsNorm, effect=Effect.ROUNDING, in_session=True)
+def instance_norm_of_signals(op: RmsNorm, g: Editor) -> Tensor:
+    """RMS_NORM(TRANSPOSE(x - MEAN(x))) = TRANSPOSE(INSTANCE_NORM(x)), along a dynamic length
+
+    Such a norm passed for a layer norm, and would keep transposes around each 1-D convolution.
+    """
+    require_float(op)
+    centered, order = match_transpose(g, op.x)
+    require(order == (0, 2, 1), "it does not normalize the middle axis of three")
+    batch, length, channels = centered.shape
+    if isinstance(length, int) or not isinstance(channels, int) or op.gamma.size != 1:
+        decline("it is a layer norm")
+    difference = float_producer(g, centered, Sub)
+    mean = g.match_producer(difference.b, Mean, shared=True)
+    is_centering = mean.x is difference.a and mean.keep_dims and mean.reduced_axes == (1,)
+    require(is_centering and not activation_of(difference), "something else is subtracted")
+    gamma = np.full(channels, g.constant(op.gamma).item(), np.float32)
+    image = g.reshaped(mean.x, (batch, 1, length, channels))
+    normalized = g.add("INSTANCE_NORM", image, gamma, np.zeros_like(gamma), epsilon=op.epsilon)
+    return materialize(g, Permuted(g.reshaped(normalized, centered.shape), order))
 
 
 @rule("fuse_rmsnorm", Mul, Div, effect=Effect.ROUNDING, use=Use.ALWAYS)
