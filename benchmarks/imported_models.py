@@ -24,15 +24,21 @@ from shapes.worker import Run, cache_files, open_engine, relative_error
 MIN_ROUNDS, MIN_SECONDS = 2, 3
 
 
-def with_checkpoints(source: Path, names: Sequence[str], path: Path, *, resumes: bool) -> Path:
+def checkpoints_of(source: Path, model: Imported) -> list[str]:
+    names = list(model.checkpoints)
+    if model.checkpoints_before:
+        graph = onnx.load(source).graph
+        computed = {name for node in graph.node for name in node.output}
+        rounded = (n.input[0] for n in graph.node if n.op_type in model.checkpoints_before)
+        names += [name for name in rounded if name in computed]
+    return list(dict.fromkeys(names))
+
+
+def with_checkpoints(source: Path, names: Sequence[str], path: Path, *, resumes: bool) -> str:
     """Saves the model with the named tensors as further outputs.
 
     If it `resumes`, what reads each of them reads a further input instead.
     """
-    if not names:
-        return source
-    if path.exists():
-        return path
     model = onnx.load(source)
     for name in names:
         port = onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
@@ -42,9 +48,20 @@ def with_checkpoints(source: Path, names: Sequence[str], path: Path, *, resumes:
             model.graph.input.append(port)
             for node in model.graph.node:
                 node.input[:] = [port.name if read == name else read for read in node.input]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    onnx.save(model, path.with_suffix(".part"), format="protobuf")
-    return path.with_suffix(".part").replace(path)
+    onnx.save(model, path)
+    return str(path)
+
+
+def difference_at_checkpoints(source: Path, names: Sequence[str], series: list[Inputs]) -> float:
+    with TemporaryDirectory() as scratch:
+        ours, judge = (
+            open_engine(
+                engine,
+                with_checkpoints(source, names, Path(scratch, f"{engine}.onnx"), resumes=resumes),
+            )
+            for engine, resumes in (("roundel", False), ("onnxruntime", True))
+        )
+        return max(difference(ours, judge, inputs, len(names)) for inputs in series)
 
 
 def difference(ours: Run, judge: Run, inputs: Inputs, checkpoints: int) -> float:
@@ -61,19 +78,15 @@ def measure(name: str, model: Imported, arguments: argparse.Namespace) -> list[s
         run(*inputs)
         return clock() - began
 
-    source, series = model.fetch(arguments.folder, arguments.peer_python), model.inputs()
-    path, resuming = (
-        with_checkpoints(
-            source, model.checkpoints, arguments.folder / f"{name}_{kind}.onnx", resumes=resumes
-        )
-        for kind, resumes in (("checkpoints", False), ("resuming", True))
-    )
+    source, series = model.fetch(arguments.folder, arguments.peer_python), list(model.inputs())
+    names = checkpoints_of(source, model)
+    error = difference_at_checkpoints(source, names, series) if names else 0.0
     began = clock()
-    ours = open_engine("roundel", str(path))
+    ours = open_engine("roundel", str(source))
     opening, at_opening = clock() - began, cache_files()
-    theirs = open_engine("onnxruntime", str(path))
-    judge = theirs if resuming == path else open_engine("onnxruntime", str(resuming))
-    error = max(difference(ours, judge, inputs, len(model.checkpoints)) for inputs in series)
+    theirs = open_engine("onnxruntime", str(source))
+    if not names:
+        error = max(difference(ours, theirs, inputs, 0) for inputs in series)
     # No engine meets one size twice in a row.
     rounds: list[list[list[float]]] = []
     began = time.perf_counter()

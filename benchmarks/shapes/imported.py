@@ -22,6 +22,8 @@ class Imported(NamedTuple):
     #: Inner tensors after which the model magnifies rounding errors without bound. Each is compared
     #: as an output is, and onnxruntime then goes on from Roundel's value of it.
     checkpoints: tuple[str, ...] = ()
+    #: The operators whose first input is a checkpoint too, since they round it.
+    checkpoints_before: tuple[str, ...] = ()
 
 
 def from_hub(repository: str, file: str) -> Callable[[Path, str | None], Path]:
@@ -69,5 +71,13 @@ MODELS = {
     "piper": Imported(from_hub(*PIPER), _piper_inputs),
     "kokoro": Imported(
         from_hub(KOKORO, "onnx/model.onnx"), _kokoro_inputs, checkpoints=_KOKORO_CHECKPOINTS
+    ),
+    "kokoro_quantized": Imported(
+        from_hub(KOKORO, "onnx/model_quantized.onnx"),
+        _kokoro_inputs,
+        # Its LSTMs round their state to 255 levels at each step, where no checkpoint can be.
+        tolerance=2e-2,
+        checkpoints=_KOKORO_CHECKPOINTS,
+        checkpoints_before=("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "Round"),
     ),
 }
