@@ -16,7 +16,7 @@ from tests.support.sketch import F32, I8, Sketch
 
 I4 = DType.INT4
 DEVICES = ["portable", "cortex-m0", "cortex-m4", "cortex-m55"]
-LAYERS = perceptron(*random_layers(16, 24, 24, 4))
+LAYERS = perceptron(*random_layers(32, 40, 40, 4))
 
 
 def weight_types(model):
@@ -27,15 +27,15 @@ def weight_types(model):
 @pytest.mark.parametrize("granularity", ["channel", "layer"])
 def test_every_runtime_gives_the_same_bits(tmp_path, rng, granularity):
     s = Sketch(dtype=F32)
-    x = s.weighted("CONV_2D", s.input(F32, [1, 5, 5, 3]), [7, 3, 3, 3], fused_activation_function=1)
+    x = s.weighted("CONV_2D", s.input(F32, [1, 5, 5, 5]), [7, 3, 3, 5], fused_activation_function=1)
     x = s.add("RESHAPE", s.weighted("DEPTHWISE_CONV_2D", x, [1, 3, 3, 7]), np.int32([1, -1]))
     model = roundel.Model(s.model(s.weighted("FULLY_CONNECTED", x, [9, 175])))
-    result = roundel.quantize(model, normal(16, 5, 5, 3), "w4a8", granularity=granularity)
-    assert relative_error(result, model, normal(8, 5, 5, 3, seed=2)) < 0.25
+    result = roundel.quantize(model, normal(16, 5, 5, 5), "w4a8", granularity=granularity)
+    assert relative_error(result, model, normal(8, 5, 5, 5, seed=2)) < 0.25
     result.save(path := tmp_path / "w4a8.tflite")
     saved = roundel.load(path)
     assert weight_types(saved) == [I4, I8, I4]
-    inputs = [rng.integers(-128, 128, (1, 5, 5, 3), np.int8)]
+    inputs = [rng.integers(-128, 128, (1, 5, 5, 5), np.int8)]
     expected = interpret(ir_of(saved), inputs)
     assert_agree(roundel.Session(path).run(*inputs), expected)
     assert_agree(litert_reference(path.read_bytes(), inputs), expected)
@@ -44,11 +44,11 @@ def test_every_runtime_gives_the_same_bits(tmp_path, rng, granularity):
 
 def test_a_dynamic_batch_stays_dynamic():
     s = Sketch(dtype=F32)
-    x = s.input(F32, [Symbol("batch", 1).dim, 16])
-    model = roundel.Model(s.model(s.weighted("FULLY_CONNECTED", x, [9, 16])))
-    result = roundel.quantize(model, [[normal(n, 16)] for n in (30, 40)], "w4a8")
+    x = s.input(F32, [Symbol("batch", 1).dim, 32])
+    model = roundel.Model(s.model(s.weighted("FULLY_CONNECTED", x, [9, 32])))
+    result = roundel.quantize(model, [[normal(n, 32)] for n in (30, 40)], "w4a8")
     assert weight_types(result) == [I4]
-    x = normal(5, 16, seed=2)
+    x = normal(5, 32, seed=2)
     (got,), (exact,) = (roundel.Session(m, float_io=True).run(x) for m in (result, model))
     assert np.linalg.norm(got - exact) < 0.2 * np.linalg.norm(exact)
 
@@ -58,11 +58,16 @@ def test_a_dynamic_batch_stays_dynamic():
 )
 def test_a_configuration_chooses_for_each_layer(to, other, expected):
     config = {"layers": [{"name": "layer1", "dtype": other}]}
-    assert weight_types(roundel.quantize(LAYERS, normal(32, 16), to, config=config)) == expected
+    assert weight_types(roundel.quantize(LAYERS, normal(32, 32), to, config=config)) == expected
+
+
+def test_short_filters_stay_int8():
+    model = perceptron(*random_layers(31, 32, 4))
+    assert weight_types(roundel.quantize(model, normal(16, 31), "w4a8")) == [I8, I4]
 
 
 def test_gptq_and_clipping_gain():
-    samples = normal(300, 4) @ normal(4, 16, seed=2) + normal(300, 16, seed=3) / 10
+    samples = normal(300, 4) @ normal(4, 32, seed=2) + normal(300, 32, seed=3) / 10
     plain, refined = (
         relative_error(
             roundel.quantize(LAYERS, samples[:256], "w4a8", compensate=on), LAYERS, samples[256:]
@@ -73,7 +78,7 @@ def test_gptq_and_clipping_gain():
 
 
 def test_a_budget_widens_only_some_weights():
-    samples = normal(128, 16)
+    samples = normal(128, 32)
     narrow = relative_error(roundel.quantize(LAYERS, samples, "w4a8"), LAYERS, samples)
     result = roundel.quantize(LAYERS, samples, "w4a8", budget=0.8 * narrow)
     assert set(weight_types(result)) == {I4, I8}

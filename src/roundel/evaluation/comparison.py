@@ -10,6 +10,7 @@ from math import isfinite
 from numbers import Real
 from typing import Any
 
+from roundel.data import Dataset
 from roundel.errors import ModelError, OptionError
 from roundel.evaluation.error_tally import ComparisonJob, ComparisonTotals, ProbedModel
 from roundel.evaluation.input_pairing import paired_data
@@ -99,9 +100,10 @@ def compare(
         threshold = FLOAT_THRESHOLD if _is_float(first) and _is_float(second) else ROUGH_THRESHOLD
     elif not isinstance(threshold, Real) or not isfinite(threshold):
         raise OptionError(f"threshold is {threshold!r:.40}, but must be a number of decibels")
+    brief = isinstance(source, SharedProbe) and isinstance(data, Dataset) and source.is_brief(data)
     models = (
         ProbedModel(source, names[0], layers, is_first=True),
-        ProbedModel(second, names[1], layers),
+        ProbedModel(second, names[1], layers, brief=brief),
     )
     if len(first.main.outputs) != len(second.main.outputs):
         raise ModelError(

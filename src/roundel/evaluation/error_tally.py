@@ -38,7 +38,13 @@ class ProbedModel:
     """One of the two models, with a probe of its tensors and its equalization factors."""
 
     def __init__(
-        self, source: Model | SharedProbe, name: str, layers: bool, *, is_first: bool = False
+        self,
+        source: Model | SharedProbe,
+        name: str,
+        layers: bool,
+        *,
+        is_first: bool = False,
+        brief: bool = False,
     ) -> None:
         self._shared = source if isinstance(source, SharedProbe) and not layers else None
         model = source.model if isinstance(source, SharedProbe) else source
@@ -48,7 +54,9 @@ class ProbedModel:
         self.tensors = list(dict.fromkeys([*self.graph.outputs, *inner]))
         # The first model also shows how its outputs are assembled and ranked.
         extra = result_tensors(self.graph) if is_first else []
-        self.probe = ActivationProbe(model, list(dict.fromkeys([*self.tensors, *extra])))
+        self.probe = ActivationProbe(
+            model, list(dict.fromkeys([*self.tensors, *extra])), brief=brief
+        )
         with located(name):
             record = RewriteRecord.of(model)
         self.intermediates = {tensor for tensor in inner if tensor.name in record.intermediates}

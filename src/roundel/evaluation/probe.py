@@ -19,6 +19,7 @@ from roundel.ops import OPERATORS, Operator
 from roundel.ops.control.variables import ReadVariable
 from roundel.ops.core.linking import link
 from roundel.ops.recurrent.sequence import Recurrent
+from roundel.runtime.probe_session import BriefSession, ProbeSession
 
 #: A streaming model's samples are split into chunks this long, which can run in parallel.
 _STREAM_SAMPLES = 256
@@ -55,7 +56,11 @@ class ActivationProbe:
     number is zero.
     """
 
-    def __init__(self, model: Model, tensors: Sequence[Tensor] | None = None) -> None:
+    def __init__(
+        self, model: Model, tensors: Sequence[Tensor] | None = None, *, brief: bool = False
+    ) -> None:
+        """`brief` says that it will do so little work that compiling would take longer."""
+        self._brief = brief
         self.tensors = model.main.outputs if tensors is None else tuple(tensors)
         in_main = set(model.main.tensors)
         #: The tensors that are not the main graph's.
@@ -85,7 +90,9 @@ class ActivationProbe:
     def runs(self, samples: Iterable[Sample]) -> Iterator[list[Array]]:
         """Like `run` for each sample, but a streaming model's state is reset only for the first."""
         with self._lock.held():
-            self._idle = self._idle or [_ModelRunner(self._model, self.tensors, self.inner)]
+            self._idle = self._idle or [
+                _ModelRunner(self._model, self.tensors, self.inner, self._brief)
+            ]
             runner = self._idle.pop() if self._has_state else self._idle[0]
         for number, sample in enumerate(samples):
             if self._has_state and not (number and self._is_streaming):
@@ -100,10 +107,13 @@ class ActivationProbe:
 class _ModelRunner:
     """Runs a model's signatures on one set of variables."""
 
-    def __init__(self, model: Model, tensors: Sequence[Tensor], inner: frozenset[Tensor]) -> None:
+    def __init__(
+        self, model: Model, tensors: Sequence[Tensor], inner: frozenset[Tensor], brief: bool
+    ) -> None:
         self.state, self._tensors, self._inner = State(), tensors, inner
         own = [tensor for tensor in tensors if tensor not in inner]
-        self._main = GraphRunner(model, 0, inner, own, self.state)
+        session_type = BriefSession if brief else ProbeSession
+        self._main = GraphRunner(model, 0, inner, own, self.state, session_type=session_type)
         self._main.compile()
         self._others = {
             signature.key: GraphRunner(model, signature.graph, inner, (), self.state)

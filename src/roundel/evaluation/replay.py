@@ -23,6 +23,7 @@ from roundel.ir.state import State
 from roundel.ops import declaration_of
 from roundel.ops.control.control_flow import If, While
 from roundel.ops.core.traits import ValueFlow
+from roundel.runtime.probe_session import ProbeSession
 from roundel.runtime.session import Session
 
 _RESERVOIR_BYTES = 256 << 10
@@ -86,7 +87,9 @@ class GraphRunner:
         results: Sequence[Tensor],
         state: State | None = None,
         hidden: Collection[Tensor] = (),
+        session_type: type[Session] = ProbeSession,
     ) -> None:
+        self._session_type = session_type
         self._model, self._index, self._state = model, index, state
         self.graph = graph = model.graphs[index]
         self._recorded = [t for t in activations(graph) if t in wanted and t not in hidden]
@@ -139,7 +142,7 @@ class GraphRunner:
             graphs = list(self._model.graphs)
             graphs[self._index] = graph
             entry = Signature("probe", self._index, (), ())
-            self._sessions[shapes] = Session(
+            self._sessions[shapes] = self._session_type(
                 Model(tuple(graphs), signatures=(entry,) if self._index else ()),
                 signature=entry.key if self._index else None,
                 state=self._state,

@@ -2,17 +2,25 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from math import inf
 
 from blake3 import blake3
 
-from roundel.data import Sample
+from roundel.analysis.summary import macs_of
+from roundel.data import Dataset, Sample
 from roundel.evaluation.parts import PartFinder
 from roundel.evaluation.probe import ActivationProbe, is_streaming
 from roundel.evaluation.ranked_rows import rankings
 from roundel.ir import Array, Graph, Model, Tensor
+from roundel.ir.dims import is_static
+from roundel.ops.core.inference import infer
+from roundel.ops.core.linking import link
 
 #: The results of this many samples are remembered, unless each sample's are larger than this.
 _REMEMBERED_SAMPLES, _MAX_REMEMBERED_BYTES = 32, 4 << 20
+#: Unoptimized code loses about a third of a second on this many multiply-accumulates.
+_BRIEF_MACS = 2.5e10
 
 
 def result_tensors(graph: Graph) -> list[Tensor]:
@@ -34,6 +42,19 @@ class SharedProbe:
 
     def __reduce__(self) -> tuple[type["SharedProbe"], tuple[object, ...]]:
         return SharedProbe, (self.model, self._others)
+
+    def is_brief(self, data: Dataset) -> bool:
+        """Whether a model like this one runs all the data sooner than LLVM would optimize it."""
+        return self._macs * (data.count or inf) <= _BRIEF_MACS
+
+    @cached_property
+    def _macs(self) -> float:
+        """The multiply-accumulates of one run, or infinity if the data decides them."""
+        graph, *others = self.model.graphs
+        if others or not all(is_static(tensor.shape) for tensor in graph.tensors):
+            return inf
+        inference = infer(link(self.model))
+        return sum(macs_of(node, inference) or 0 for node in inference.graph.nodes) or inf
 
     def runs(self, samples: Iterable[Sample]) -> Iterator[list[Array]]:
         """Yields the values of all the probe's tensors."""

@@ -134,7 +134,19 @@ def usable_threads(wanted: int) -> int:
 class LazyTarget:
     """Names a session's target, which is imported only if something has to be compiled."""
 
-    def __init__(self, name: str | None, threads: int, *, bf16: bool) -> None:
+    def __init__(
+        self,
+        name: str | None,
+        threads: int,
+        *,
+        bf16: bool,
+        caches_weights: bool = True,
+        optimizes: bool = True,
+    ) -> None:
+        #: Whether a program goes into the code cache even if its weights are large.
+        self.caches_weights = caches_weights
+        #: Without optimization LLVM selects Arm's instructions by another, less complete method.
+        self.optimizes = optimizes or architecture() != "x86_64"
         self.name = _choose_name(name, _available_names())
         self.threads, self.bf16 = usable_threads(threads), bf16
 

@@ -33,7 +33,8 @@ def load_or_compile(
     remember_failure: bool = True,
 ) -> Loaded:
     """Returns one of the subject's programs. `variant` tells it from the others in the cache."""
-    key = machine_code_key(subject.identity, target.name, target.threads, target.bf16, variant)
+    options = target.name, target.threads, target.bf16, target.optimizes
+    key = machine_code_key(subject.identity, *options, variant)
     if loaded := _load(key):
         return loaded
     with importing():
@@ -82,11 +83,14 @@ def _store(
 
     @once
     def stored_weights() -> tuple[str, memoryview] | None:
-        if len(program.constants) < blobs.MIN_BYTES:
+        if len(program.constants) < blobs.MIN_BYTES or not target.caches_weights:
             return None
         return blobs.store([program.constants, bytes(_PADDING_BYTES)])
 
-    code = prelink(object_code(program, target.resolved, meanwhile=stored_weights), [BUILTIN])
+    objects = object_code(
+        program, target.resolved, meanwhile=stored_weights, optimize=target.optimizes
+    )
+    code = prelink(objects, [BUILTIN])
     constants = program.constants
     if len(constants) < blobs.MIN_BYTES:
         cache.store(key, [description, *code, b"", constants])

@@ -53,7 +53,7 @@ class Session:
         if engine == "native":
             require_jit_support()
         with compiling():
-            self._target = LazyTarget(target, threads, bf16=bool(bf16))
+            self._target = self._new_target(target, threads, bf16=bool(bf16))
         self.engine = engine
         self.target = self._target.name if engine == "native" else None
         self.threads = self._target.threads if engine == "native" else 1
@@ -69,6 +69,9 @@ class Session:
             self._open(signature)
             if engine == "native" and isinstance(source, ModelFile):
                 remember(source)
+
+    def _new_target(self, name: str | None, threads: int, *, bf16: bool) -> LazyTarget:
+        return LazyTarget(name, threads, bf16=bf16)
 
     def __getstate__(self) -> tuple[object, ...]:
         """Pickles the model, options and variables. Unpickling compiles for the CPU at hand."""

@@ -29,9 +29,11 @@ from roundel.quantization.ptq.plan import weights_obstacle
 from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.scheme import Scheme
 
-#: The layers that get narrow weights if they are asked for. A depthwise filter is smaller than its
-#: bias and scale and would lose much accuracy, and tflite-micro has no 4-bit TRANSPOSE_CONV.
+#: The layers that get narrow weights if they are asked for. tflite-micro has no 4-bit
+#: TRANSPOSE_CONV, and depthwise filters are short.
 _NARROWED_LAYERS = ("CONV_2D", "FULLY_CONNECTED")
+#: A shorter filter would save less than its bias and scale take, and lose much accuracy.
+_MIN_NARROWED_FILTER = 32
 
 
 class Adjustment(NamedTuple):
@@ -79,14 +81,15 @@ class WeightedLayer:
 
     @cached_property
     def qparams(self) -> QParams:
+        filters = filter_summary(self.source, self.axis)
         convention = convention_for(self.precision.dtype, self.scheme)
         dtype = self.precision.dtype
         dtype = dtype if self.scheme.weights_only else convention.weights[dtype]
-        if self.precision.weights and self.node.op in _NARROWED_LAYERS:
+        is_narrowed = self.node.op in _NARROWED_LAYERS and filters.length >= _MIN_NARROWED_FILTER
+        if self.precision.weights and is_narrowed:
             dtype = self.precision.weights
         axis = self.axis if self.precision.per_channel else None
         least = np.array([convention.least_scale[dtype]])
-        filters = filter_summary(self.source, self.axis)
         if self.x.dtype is not DType.FLOAT32:
             safe_scales = overflow_safe_scales(filters, self.bias, self.x, self.output.scale)
             least = np.maximum(least, safe_scales.max(initial=0) if axis is None else safe_scales)

@@ -33,6 +33,7 @@ def object_code(
     *,
     timed: bool = False,
     meanwhile: Callable[[], object] | None = None,
+    optimize: bool = True,
 ) -> list[bytes]:
     """Returns the object files of the program and of its Python binding.
 
@@ -50,7 +51,7 @@ def object_code(
     callers = [function for function in functions if function.name not in program.kernels]
     modules = _split_into_modules(kernels, callers)
     sources = [partial(print_llvm, module, target.isa) for module in modules]
-    return [*compile_objects(sources, target.isa, meanwhile), _python_binding()]
+    return [*compile_objects(sources, target.isa, meanwhile, optimize), _python_binding()]
 
 
 def _split_into_modules(

@@ -32,12 +32,12 @@ def _process_triple() -> str:
     return str(llvm.get_process_triple()) + ("-elf" if _ON_WINDOWS else "")
 
 
-def _machine(isa: Isa, *, cross: bool = False) -> Any:
+def _machine(isa: Isa, *, cross: bool = False, optimize: bool = True) -> Any:
     triple = isa.triple if cross and isa.triple else _process_triple()
     # The CPU stays unnamed: a name would bring in instructions beyond the instruction set's.
     features = ",".join(f"+{name}" for name in (*isa.features, *isa.hint_features))
     return llvm.Target.from_triple(triple).create_target_machine(
-        features=features, opt=2, reloc="pic", codemodel="small"
+        features=features, opt=2 if optimize else 0, reloc="pic", codemodel="small"
     )
 
 
@@ -53,13 +53,20 @@ def compile_object(source: str, isa: Isa, *, cross: bool = False) -> bytes:
 
 
 def compile_objects(
-    sources: Sequence[Callable[[], str]], isa: Isa, meanwhile: Callable[[], object] | None = None
+    sources: Sequence[Callable[[], str]],
+    isa: Isa,
+    meanwhile: Callable[[], object] | None = None,
+    optimize: bool = True,
 ) -> list[bytes]:
     """Prints and compiles modules for this process, on as many threads as there are cores."""
     require_jit_support()
     # A fork waits for this thread, and this thread for the others.
     with compiling():
-        return parallel_map(lambda source: _compile(source(), isa, cross=False), sources, meanwhile)
+        return parallel_map(
+            lambda source: _compile(source(), isa, cross=False, optimize=optimize),
+            sources,
+            meanwhile,
+        )
 
 
 def compile_assembly(source: str, isa: Isa, *, cross: bool = False) -> str:
@@ -68,12 +75,14 @@ def compile_assembly(source: str, isa: Isa, *, cross: bool = False) -> str:
         return _compile(source, isa, cross=cross, as_text=True).decode()
 
 
-def _compile(source: str, isa: Isa, *, cross: bool, as_text: bool = False) -> bytes:
+def _compile(
+    source: str, isa: Isa, *, cross: bool, as_text: bool = False, optimize: bool = True
+) -> bytes:
     """Must delay forks until it returns, since LLVM's objects are freed then."""
     with (
         llvm.create_context() as context,
         llvm.parse_assembly(source, context) as module,
-        _machine(isa, cross=cross) as machine,
+        _machine(isa, cross=cross, optimize=optimize) as machine,
     ):
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         if VERIFIES_MODULES:
