@@ -18,6 +18,8 @@ from roundel.quantization.ptq.qparams import QParams, extremes
 
 #: A float tensor as it is stored in one type. Nodes of different types read different slots.
 TypedTensor: TypeAlias = tuple[Tensor, DType]
+#: Up to this factor, a wider range costs less than a second rounding does.
+_SLIGHTLY_WIDER = 1.5
 
 
 class TensorRange(NamedTuple):
@@ -127,15 +129,29 @@ class ScalePropagation:
             return
         for tensor in floats_in(node.operands):
             slot = tensor, dtype
-            if is_constant(tensor) or self._uses[slot] > 1:
+            if is_constant(tensor):
                 continue
             own, output_range = self[slot], self[node.outputs[0], dtype]
+            if self._uses[slot] > 1 and not (
+                convention.joins_share_scale and _is_slightly_wider(output_range, own)
+            ):
+                continue
             if _has_integer_scale(own.producer_op, convention) and not own.trained:
                 self._ranges[slot] = TensorRange(
                     output_range.low, output_range.high, own.producer_op
                 )
             elif not own.is_pinned:
                 self._ranges[slot] = output_range
+
+
+def _is_slightly_wider(wide: TensorRange, own: TensorRange) -> bool:
+    """Whether a tensor that has other readers too is better stored in the wider range at once.
+
+    Requantizing by a factor near 1 leaves small stored values as they are, so it stretches them
+    all in one direction, and such errors do not cancel in the next layer's sums.
+    """
+    covers = wide.low <= own.low and own.high <= wide.high and not wide.is_pinned
+    return covers and wide.high - wide.low <= _SLIGHTLY_WIDER * (own.high - own.low)
 
 
 def shares_its_scale(node: Node, convention: Convention) -> bool:
