@@ -154,6 +154,18 @@ def test_exploring_a_comparison(visit, rng):
     assert page["body"].value_of_css_property("background-color") != before
 
 
+def test_a_ruined_part_shows_beside_a_good_sqnr(visit, rng):
+    def head(gain):
+        builder = GraphBuilder()
+        x = builder.input(DType.FLOAT32, [1, 8])
+        pieces = [builder.add("MUL", x, np.float32([factor])) for factor in (640, gain)]
+        return builder.model(builder.add("CONCATENATION", *pieces, axis=1))
+
+    page = visit(compare(head(1), head(0.5), rng.normal(size=(4, 8))).save_html)
+    assert page.texts("#figures .alarm") == ["50.0%"]
+    assert "[:, 8:16], values" in page.texts("#details dt")
+
+
 def deep(length):
     tensors = [Tensor(f"t{number}.", DType.FLOAT32, (1, 4)) for number in range(length + 1)]
     nodes = [make_node("NEG", [x], y) for x, y in pairwise(tensors)]

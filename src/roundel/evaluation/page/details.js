@@ -15,6 +15,8 @@ function section(title, ...content) {
 function errorFacts(error) {
   return facts([
     ["SQNR", decibels(sqnrOf(error))],
+    ["Relative error", percent(error.error)],
+    ...(error.parts.length > 1 ? error.parts : []).map((part) => [`${part.name}, ${part.kind}`, percent(part.error)]),
     ["Cosine similarity", fixed(error.cosine, 5)],
     ["Top-1 match", percent(error.top1_match)],
     ["Top-5 match", percent(error.top5_match)],

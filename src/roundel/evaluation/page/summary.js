@@ -14,6 +14,9 @@ function comparisonFigures(boxes, { accuracy, threshold }, show) {
   const outputs = boxes.filter((box) => box.role === "output" && box.error);
   const worst = least(outputs, (box) => box.sqnr);
   const top = outputs[0]?.error;
+  // JSON has no infinities, so a missing error is an infinite one.
+  const parts = outputs.flatMap(({ error }) => (error.parts.length > 1 ? error.parts : []));
+  const part = least(parts, ({ error }) => -(error ?? Infinity));
   const change = accuracy && 100 * (accuracy[1] - accuracy[0]);
   return [
     worst && headline(
@@ -21,6 +24,12 @@ function comparisonFigures(boxes, { accuracy, threshold }, show) {
       withUnit(decibels(worst.sqnr)),
       `cosine ${fixed(worst.error.cosine, 4)}`,
       worst.sqnr < threshold ? "alarm" : "",
+    ),
+    part && headline(
+      "Worst part's error",
+      withUnit(percent(part.error)),
+      `${part.name}, ${part.kind}`,
+      (part.error ?? Infinity) > 10 ** (-threshold / 20) ? "alarm" : "",
     ),
     accuracy && headline(
       "Accuracy",
