@@ -45,7 +45,8 @@ def row(path: Path, axis: int, scenes: Array) -> list[str]:
     timed = time_interleaved({"float": sessions[0].run, "int8": sessions[1].run}, samples[-1], 3)
     slow, fast = (latency.median / 1e3 for latency in timed.values())
     print(
-        f"| {path.stem} | {scores.mean():.3f} | {scores.max():.3f} | {boxes.mean():.2f} "
+        f"| {path.stem} | {scores.mean():.3f} | {np.percentile(scores, 99):.3f} "
+        f"| {scores.max():.3f} | {boxes.mean():.2f} "
         f"| {slow:.1f} | {fast:.1f} | {slow / fast:.2f}× | {seconds:.0f} |"
     )
     goals = {"scores": scores.max() <= MAX_SCORE_ERROR, "speed": slow / fast >= MIN_RATIO}
@@ -62,8 +63,10 @@ def main() -> None:
         script = Path(__file__).parent / "peers" / "export_detectors.py"
         subprocess.run([arguments.peer_python, script, arguments.folder], check=True)
     scenes = np.load(arguments.folder / "detector_scenes.npy")
-    print("| Detector | Top scores' mean error | Largest | Boxes, pixels ", end="")
-    print("| Float, ms | Quantized, ms | Ratio | Quantizing, s |\n|---" + "|--:" * 7 + "|")
+    print(
+        "| Detector | Top scores' mean error | 99th percentile | Largest | Boxes, pixels ", end=""
+    )
+    print("| Float, ms | Quantized, ms | Ratio | Quantizing, s |\n|---" + "|--:" * 8 + "|")
     finish([missed for path, axis in paths.items() for missed in row(path, axis, scenes)])
 
 

@@ -90,6 +90,15 @@ def test_features_are_joined_in_int8_unless_one_would_vanish(gain, dtype):
     assert types(quantized, "CONCATENATION") == {dtype}
 
 
+def test_a_slightly_narrower_feature_is_not_requantized_for_a_join():
+    def features(b, x):
+        shared = dense(b, x, 8)
+        wider = b.add("MUL", shared, np.float32(1.2))
+        return dense(b, b.add("CONCATENATION", shared, wider, axis=1), 6)
+
+    assert not types(roundel.quantize(built(features), SAMPLES, optimize=False), "QUANTIZE")
+
+
 def test_class_numbers_stay_whole():
     def head(b, x):
         logits = dense(b, x, 3)

@@ -145,7 +145,7 @@ def test_weights_that_come_at_run_time_stay_float(s, to):
 
 def test_int8_joins_share_one_scale_and_convert_what_cannot_take_it(s):
     x = image(s)
-    private, shared = s.add("ADD", x, x), s.add("MUL", x, x)
+    private, shared = s.add("MUL", x, np.float32(8)), s.add("MUL", x, x)
     parts = s.add("RESHAPE", private, np.int32([1, 4, 6, 8])), shared, s.add("LOGISTIC", x)
     joined = s.add("CONCATENATION", *parts, axis=3)
     model, inputs = s.case(joined, s.add("ABS", shared))
@@ -162,7 +162,7 @@ def test_int8_joins_share_one_scale_and_convert_what_cannot_take_it(s):
 @pytest.mark.parametrize("tf_style", [False, True])
 def test_ones_propagation(s, tf_style):
     x = image(s)
-    private, shared = s.add("ADD", x, x), s.add("MUL", x, x)
+    private, shared = s.add("MUL", x, np.float32(8)), s.add("MUL", x, x)
     joined = s.add("CONCATENATION", private, shared, s.random(F32, x.shape), axis=3)
     pooled = s.add("MAX_POOL_2D", joined, filter_height=2, filter_width=2)
     soft, floor = s.add("SOFTMAX", shared, beta=1.0), s.add("FLOOR", x)

@@ -140,8 +140,7 @@ class RangeObserver:
             inputs = tuple(tensor for graph in model.graphs for tensor in graph.inputs)
             graph = Graph(inputs=inputs, outputs=tuple(self._outputs), nodes=nodes)
             self._saturation = Saturation(graph, observed)
-            # A detector's answer lies in its rare, strong features.
-            self._may_clip = not self._saturation.is_detector()
+            self._is_detector = self._saturation.is_detector()
 
     def ranges(self, wide: Container[Tensor] = ()) -> Ranges:
         """`wide` holds the tensors that are never stored in eight bits."""
@@ -162,12 +161,10 @@ class RangeObserver:
             if bits > 8
             else histogram.extrapolation_factors(observed)
         )
-        if (
-            bits == 8
-            and observed.histogram
-            and self._may_clip
-            and not self._extremes_matter(tensor)
-        ):
+        if bits == 8 and observed.histogram and not self._extremes_matter(tensor):
+            if self._is_detector:
+                # Its answer lies in rare, strong features, and each sample shows many places.
+                return min(low, 0), max(high, 0)
             low, high = histogram.least_error_range(observed.histogram, low, high)
         return max(min(low, 0) * down, min(least, 0)), min(max(high, 0) * up, most)
 
