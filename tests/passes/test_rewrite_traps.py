@@ -148,8 +148,7 @@ def test_blockwise_scales_follow_their_weights():
     graph = replace(s.graph(s.add("FULLY_CONNECTED", x, weights, None)), listed_tensors=listed)
     result = optimized(Model((graph,))).main
     assert len(result.nodes) == 3
-    number = result.nodes[-1].inputs[1].quantization.details.fields["scales"]
-    assert result.tensors[number].name == "scales"
+    assert result.nodes[-1].inputs[1].blocks.scales.tolist() == [[0.5]]
 
 
 @pytest.mark.parametrize("computed", [False, True])

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import roundel
+from roundel.formats.onnx.blockwise import blockwise_constant
 from roundel.ir import DType, Quantization, Symbol
 from roundel.ops.core.linking import link
 from roundel.runtime.session import Session
@@ -58,8 +59,9 @@ def assert_reproducible(case, targets, threads=1):
 
 #: Those with a type in their name hold no floats unless it is float32.
 FLOAT_FAMILIES = [name for name in FAMILIES if "-" not in name or name.endswith("-float32")]
-# GGML's blocks have no strict form. Quantizing to int8 unpacks them, as a test below shows.
+# Products of int8 blocks have no strict form. Quantizing unpacks them, as a test below shows.
 FLOAT_FAMILIES.remove("block_products-float32")
+FLOAT_FAMILIES.remove("blockwise_products-float32")
 
 
 @pytest.mark.parametrize("family", FLOAT_FAMILIES)
@@ -82,6 +84,15 @@ def test_long_sums_keep_their_order_on_any_axis(length):
     outputs = [s.add("SUM", row, np.int32([1])), s.add("SOFTMAX", row)]
     outputs += [s.add("MEAN", column, np.int32(axes)) for axes in ([0], [0, 1])]
     assert_reproducible(s.case(*outputs, s.add("CUMSUM", column, np.int32([0]))), ENDS)
+
+
+def test_dequantized_blockwise_weights_keep_the_order():
+    s = Sketch(dtype=F32)
+    scales, zeros = s.rng.standard_normal((2, 5, 3), np.float32)
+    weights = blockwise_constant("w", s.rng.integers(-8, 8, (5, 40), np.int8), 4, 16, scales, zeros)
+    real = s.add("DEQUANTIZE", weights, dtype=F32)
+    layer = s.add("FULLY_CONNECTED", s.operand([3, 40]), real, s.operand([5], constant=True))
+    assert_reproducible(s.case(layer), ENDS)
 
 
 def test_a_length_that_comes_at_run_time_keeps_the_order():

@@ -29,6 +29,7 @@ class DType(StrEnum):
     COMPLEX64 = "complex64"
     COMPLEX128 = "complex128"
     BFLOAT16 = "bfloat16"
+    INT2 = "int2"
     INT4 = "int4"
     UINT4 = "uint4"
     GGML_Q4_0 = "ggml_q4_0"
@@ -67,6 +68,7 @@ class DType(StrEnum):
 # Elements per block, and bytes per block.
 _BLOCKS = {
     DType.BFLOAT16: (1, 2),
+    DType.INT2: (4, 1),
     DType.INT4: (2, 1),
     DType.UINT4: (2, 1),
     DType.GGML_Q4_0: (32, 18),

@@ -1,4 +1,4 @@
-"""Decodes packed constants: 4-bit integers, GGML blocks, strings and sparse (CSR) tensors."""
+"""Decodes packed constants: narrow integers, GGML blocks, strings and sparse (CSR) tensors."""
 
 from collections.abc import Sequence
 from math import prod
@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from roundel.errors import BrokenModelError
+from roundel.ir.dims import ceil_div
 from roundel.ir.dtypes import Array, DType
 
 #: The type that each packed type is decoded to.
 DECODED_TYPES = {
+    DType.INT2: DType.INT8,
     DType.INT4: DType.INT8,
     DType.UINT4: DType.UINT8,
     DType.BFLOAT16: DType.FLOAT32,
@@ -31,6 +33,23 @@ def bytes_of(data: Array, dtype: DType, count: int) -> Array:
     return data[:size]
 
 
+def unpack_bits(data: Array, bits: int, *, is_signed: bool) -> Array:
+    """Splits the bytes of the last axis into integers of 2, 4 or 8 bits, the lowest bits first."""
+    high = np.stack([data << shift for shift in range(8 - bits, -1, -bits)], axis=-1)
+    fields = high.view(np.int8 if is_signed else np.uint8) >> (8 - bits)
+    return np.asarray(fields).reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
+
+
+def pack_bits(integers: Array, bits: int) -> Array:
+    """Undoes `unpack_bits` for int8 or uint8, and fills up the last byte of a row with zeros."""
+    per_byte = 8 // bits
+    packed = np.zeros((*integers.shape[:-1], ceil_div(integers.shape[-1], per_byte)), np.uint8)
+    for field in range(per_byte):
+        part = integers[..., field::per_byte].view(np.uint8) & np.uint8(2**bits - 1)
+        packed[..., : part.shape[-1]] |= part << (bits * field)
+    return packed
+
+
 def elements(data: Array, dtype: DType, count: int) -> Array:
     """Decodes the first `count` elements into a vector."""
     if dtype is DType.STRING:
@@ -40,9 +59,9 @@ def elements(data: Array, dtype: DType, count: int) -> Array:
         return data.view(dtype.numpy)
     if dtype is DType.BFLOAT16:
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    if dtype in (DType.INT4, DType.UINT4):
-        high = np.stack([data << 4, data], axis=1).view(DECODED_TYPES[dtype].numpy)
-        return np.asarray(high >> 4).reshape(-1)[:count]
+    if dtype in (DType.INT2, DType.INT4, DType.UINT4):
+        bits = 2 if dtype is DType.INT2 else 4
+        return unpack_bits(data, bits, is_signed=dtype is not DType.UINT4)[:count]
     blocks = data.reshape(-1, dtype.bytes_for(GGML_BLOCK) or 1)
     scale, minimum = blocks[:, :4].copy().view(np.float16).astype(np.float32).T[..., np.newaxis]
     if dtype in (DType.GGML_Q8_0, DType.GGML_Q8_1):

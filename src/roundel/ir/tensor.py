@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 from roundel.errors import ModelError, located
 from roundel.ir import encodings
+from roundel.ir.blockwise import Blocks
 from roundel.ir.dims import Dim, Shape, format_shape, product, shape_hint, size_hint
 from roundel.ir.dtypes import Array, DType
 from roundel.ir.guards import must_be_at_most, must_fit
@@ -79,6 +80,8 @@ class Tensor:
     stored_sparsity: Record | None = field(default=None, repr=False)
     #: For an integer tensor that is computed from dimensions, its elements in row-major order.
     symbolic_value: tuple[Dim, ...] | None = field(default=None, repr=False)
+    #: For a constant that is quantized blockwise, what its codes mean. It is `decoded` to float32.
+    blocks: Blocks | None = field(default=None, repr=False)
 
     @classmethod
     def constant(cls, name: str, value: Array, quantization: Quantization | None = None) -> Tensor:
@@ -125,7 +128,8 @@ class Tensor:
     @property
     def is_encoded(self) -> bool:
         """Whether the stored bytes are something other than the elements in order."""
-        return "sparsity" in self.extras or "compression_type" in self.extras
+        has_codes = self.blocks is not None and not self.is_decoded
+        return has_codes or "sparsity" in self.extras or "compression_type" in self.extras
 
     @property
     def static_shape(self) -> tuple[int, ...]:
@@ -139,6 +143,8 @@ class Tensor:
     @cached_property
     def decoded(self) -> Tensor:
         """A plain view of a packed or sparse constant. It is unpacked when `value` is read."""
+        if self.blocks and not self.is_decoded:
+            return replace(self, dtype=DType.FLOAT32, stored_type=self.dtype)
         packed = self.dtype in encodings.DECODED_TYPES or "sparsity" in self.extras
         if self.data is None or not packed or "compression_type" in self.extras:
             return self
@@ -173,6 +179,7 @@ class Tensor:
                 flat = encodings.densify(self.data, dtype, shape, sparsity)
             else:
                 flat = encodings.elements(self.data, dtype, size_hint(self.size))
+        flat = self.blocks.real(flat.reshape(shape)) if self.blocks else flat
         flat.flags.writeable = False
         return flat.reshape(shape)
 

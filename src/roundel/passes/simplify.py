@@ -1,6 +1,7 @@
 """Infers shapes and folds constants together, without changing a graph's interface or values."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import TypeAlias
@@ -17,6 +18,7 @@ from roundel.ops import Operator
 from roundel.ops.core.guarded_inference import infer_with_guards
 from roundel.ops.core.inference import Inference, infer
 from roundel.ops.core.shape_values import MAX_SHAPE_ELEMENTS
+from roundel.ops.math.conversion import Dequantize
 
 #: A constant may grow to this many elements by folding. Beyond, computing it takes less room.
 _SMALL_CONSTANT = 1 << 16
@@ -61,6 +63,10 @@ def _fold(
     operator: Operator, outputs: Sequence[Tensor], consumers: _Consumers = lambda _: ()
 ) -> list[Tensor] | None:
     node = operator.node
+    if isinstance(operator, Dequantize) and (blocks := operator.x.blocks):
+        # The kernels that read the result dequantize it as they go.
+        dequantized = blocks._replace(is_dequantized=True)
+        return [replace(operator.x, name=outputs[0].name, blocks=dequantized)]
     if operator.reads_only_shapes and all(is_static(t.shape) for t in node.operands):
         placeholders = [
             t and np.broadcast_to(np.zeros((), bool), t.static_shape) for t in operator.inputs

@@ -3,6 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
+from roundel.formats.onnx.blockwise import blockwise_constant
 from roundel.ir import DType, Symbol, Tensor
 from tests.support.cases.common import activations, channel_counts, family, seeds
 from tests.support.sketch import F32, Sketch
@@ -24,6 +25,29 @@ def block_matrix(sketch, dtype, rows, blocks):
     scales[-1] = 3e-5
     stored[:, :2] = scales.view(np.uint8)
     return Tensor("blocks", dtype, (rows, 32 * blocks), data=stored.reshape(-1))
+
+
+@family(F32)
+def blockwise_products(draw, dtype):
+    sketch, rows, bits = (
+        Sketch(draw(seeds), dtype),
+        draw(channel_counts),
+        draw(st.sampled_from([2, 4, 8])),
+    )
+    size, blocks = draw(st.sampled_from([32, 32, 64, 96, 16, 7])), draw(st.integers(1, 3))
+    depth = size * blocks - draw(st.sampled_from([0, 0, 0, 3]))
+    codes = sketch.rng.integers(-128, 128, (rows, depth), np.int8) >> (8 - bits)
+    scales, zeros = sketch.rng.standard_normal((2, rows, blocks), np.float32)
+    scales = (scales / 100).astype(draw(st.sampled_from([np.float16, np.float32])))
+    zeros = draw(st.sampled_from([None, zeros]))
+    weights = blockwise_constant("weights", codes, bits, size, scales, zeros)
+    x = tokens_by(sketch, draw(token_counts), depth, dynamic=draw(st.booleans()))
+    picked = sketch.add("GATHER", weights, sketch.given(np.int32([rows - 1, 0])), dtype=F32)
+    if draw(st.booleans()):
+        weights = sketch.add("DEQUANTIZE", weights, dtype=F32)
+    bias = sketch.operand([rows], constant=True) if draw(st.booleans()) else None
+    options = {"fused_activation_function": draw(activations)}
+    return sketch.case(sketch.add("FULLY_CONNECTED", x, weights, bias, **options), picked)
 
 
 @family(F32)

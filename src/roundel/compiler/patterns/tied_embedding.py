@@ -77,6 +77,8 @@ def _multiplies_by(op: Operator, table: Tensor) -> bool:
     weights = op.weights
     if weights.shape != table.shape or not weights.dtype is table.dtype is DType.FLOAT32:
         return False
+    if weights.blocks or table.blocks:
+        return False
     if weights.value is None or table.value is None or op.has_shuffled_weights:
         return False
     ours, theirs = weights.value.view(np.uint32), table.value.view(np.uint32)

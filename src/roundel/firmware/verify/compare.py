@@ -125,7 +125,9 @@ def _is_hybrid(graph: Graph) -> bool:
     def quantizes(node: Node) -> bool:
         integers = (t for t in node.operands if t.is_quantized and t.dtype.numpy.kind in "iu")
         has_floats = any(t.dtype is DType.FLOAT32 and t.data is None for t in node.operands)
-        has_blocks = any(tensor.block_type for tensor in node.operands[1:])
+        has_blocks = any(
+            t.block_type or (t.blocks and not t.blocks.is_dequantized) for t in node.operands[1:]
+        )
         return has_floats and (has_blocks or any(tensor.rank > 1 for tensor in integers))
 
     return any(quantizes(node) or any(map(_is_hybrid, node.subgraphs)) for node in graph.nodes)

@@ -31,6 +31,8 @@ OPTION_TABLES = {
 }
 
 _CIRCLE_TYPES = {DType[name]: code for name, code in enum_codes("TensorType").items()}
+# Circle shares TFLite's codes, and its schema has not caught up with this one.
+_CIRCLE_TYPES[DType.INT2] = 19
 TYPE_CODES = {
     Dialect.CIRCLE: _CIRCLE_TYPES,
     Dialect.TFLITE: {t: code for t, code in _CIRCLE_TYPES.items() if code >= 0} | {DType.UINT4: 20},

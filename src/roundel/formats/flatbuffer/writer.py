@@ -12,6 +12,7 @@ from roundel.errors import UnsupportedError
 from roundel.formats.content import Content
 from roundel.formats.flatbuffer import schema
 from roundel.formats.flatbuffer.attachments import attached_archive
+from roundel.formats.flatbuffer.blockwise import with_block_records
 from roundel.formats.flatbuffer.buffer_layout import Buffer, lay_out
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.schema import build_object
@@ -37,6 +38,7 @@ def file_pieces(model: Model, dialect: Dialect, *, external_buffers: bool = Fals
         raise UnsupportedError(
             f"TFLite has no {', '.join(features)}", remedy="save the model as .circle"
         )
+    model = with_block_records(model)
     for external in (True,) if external_buffers else (False, True):
         writer, builder = _Writer(dialect, external), flatbuffers.Builder(1 << 16)
         with suppress(flatbuffers.builder.BuilderSizeError):

@@ -1,6 +1,6 @@
 """Extends `GraphBuilder` for ONNX, folding constants and shape arithmetic as nodes are added."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, MutableMapping, Sequence
 from dataclasses import replace
 
 from roundel import reference
@@ -38,6 +38,8 @@ class OnnxBuilder(GraphBuilder):
         self.producers: dict[Tensor, Node] = {}
         #: For the result of a decomposed operator, such as Erf, one node that stands for it all.
         self.composites: dict[Tensor, Node] = {}
+        #: The bits of the constants that the file has in fewer than eight.
+        self.narrow_bits: MutableMapping[Tensor, int] = {}
         #: The names that the file has for tensors.
         self.names: dict[Tensor, str] = {}
 
@@ -72,6 +74,9 @@ class OnnxBuilder(GraphBuilder):
     def append(self, node: Node) -> tuple[Tensor, ...]:
         outputs = self._fold(node) or super().append(node)
         self.producers.update(dict.fromkeys(outputs, node))
+        if node.op != "CAST" and node.operands and (bits := self.narrow_bits.get(node.operands[0])):
+            moved = (tensor for tensor in outputs if tensor.dtype is node.operands[0].dtype)
+            self.narrow_bits.update(dict.fromkeys(moved, bits))
         return outputs
 
     def _fold(self, node: Node) -> tuple[Tensor, ...] | None:
@@ -94,7 +99,8 @@ def _is_worth_viewing(value: Array) -> bool:
 
 
 def _is_worth_folding(node: Node, file_size: int) -> bool:
-    if OPERATORS[node.kind].state_inputs or any(tensor.data is None for tensor in node.operands):
+    is_constant = all(tensor.data is not None and not tensor.blocks for tensor in node.operands)
+    if OPERATORS[node.kind].state_inputs or not is_constant:
         return False
     before, after = (sum(size_hint(t.size) for t in side) for side in (node.operands, node.outputs))
     # Concatenating a constant with itself again and again would otherwise double it each time.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 from math import prod
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -15,6 +16,8 @@ from roundel.formats.content import Content, read_content
 from roundel.formats.onnx.messages import protos
 from roundel.formats.onnx.raw_data import split_raw_data
 from roundel.ir import Array, DType, Tensor
+from roundel.ir.dims import ceil_div
+from roundel.ir.encodings import unpack_bits
 from roundel.ir.mapping import drop_pages
 
 _TYPES: dict[int, DType] = {
@@ -31,6 +34,9 @@ _TYPES: dict[int, DType] = {
     protos.TensorProto.UINT64: DType.UINT64,
     protos.TensorProto.BOOL: DType.BOOL,
 }
+#: The bits of the integer types that are packed in bytes, and whether each is signed. Only
+#: initializers may have them. Older releases of `onnx` have no names for the last two.
+NARROW_TYPES = {21: (4, False), 22: (4, True), 25: (2, False), 26: (2, True)}
 TYPE_CODES = {dtype: code for code, dtype in _TYPES.items()}
 #: Where a tensor without raw data keeps its elements. Other types are in `int32_data`.
 _TYPED_FIELDS = {
@@ -59,6 +65,8 @@ class Document:
     def __init__(self, content: Content, path: str) -> None:
         self._path, self._own_size = Path(path), len(content)
         self.model = protos.ModelProto()
+        #: The bits of each initializer that was unpacked.
+        self.narrow_bits: WeakKeyDictionary[Tensor, int] = WeakKeyDictionary()
         structure, self._raw_data = split_raw_data(content)
         drop_pages(content)
         try:
@@ -105,6 +113,25 @@ class Document:
                 f"its external data {location!r} is missing", remedy="put it beside the model"
             )
         return path
+
+    def constant(self, proto: protos.TensorProto) -> Tensor:
+        """Reads an initializer. Narrow integers become bytes, and `narrow_bits` notes them."""
+        if proto.data_type not in NARROW_TYPES:
+            return Tensor.constant(text(proto.name), self.array(proto))
+        bits, is_signed = NARROW_TYPES[proto.data_type]
+        declared = Tensor(text(proto.name), DType.UINT8, tuple(proto.dims))
+        declared.check_limits()
+        as_bytes = protos.TensorProto()
+        as_bytes.CopyFrom(proto)
+        as_bytes.data_type = protos.TensorProto.UINT8
+        as_bytes.dims[:] = [ceil_div(prod(proto.dims) * bits, 8)]
+        integers = unpack_bits(self.array(as_bytes), bits, is_signed=is_signed)
+        tensor = Tensor.constant(declared.name, integers[: prod(proto.dims)].reshape(proto.dims))
+        self.narrow_bits[tensor] = bits
+        return tensor
+
+    def dense_constant(self, proto: protos.SparseTensorProto) -> Tensor:
+        return Tensor.constant(text(proto.values.name), self.dense_array(proto))
 
     def array(self, proto: protos.TensorProto) -> Array:
         declared = Tensor(text(proto.name), dtype_of(proto.data_type), tuple(proto.dims))

@@ -10,9 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from roundel.errors import RoundelError
+from roundel.formats.onnx.channel_affine import ChannelAffine, find_channel_affine
 from roundel.formats.onnx.values import builder_of, producer_of
 from roundel.ir import Array, DType, Node, Quantization, Tensor
 from roundel.ir.dims import divide_exactly
+from roundel.ops.core.checks import known
 from roundel.ops.core.value import Value
 from roundel.ops.nn.resize import WEIGHT_BITS
 from roundel.ops.numerics.fixed_point import INT32_MAX
@@ -30,7 +32,7 @@ _RESCALING = {
     **dict.fromkeys(("MEAN", "SUM", "LEAKY_RELU", "HARD_SWISH", "GELU"), 1),
 }
 #: What the importer puts between a pad and the pool that it belongs to.
-_REORDERING = {"RESHAPE", "EXPAND_DIMS", "TRANSPOSE"}
+_REORDERING = {"RESHAPE", "EXPAND_DIMS", "TRANSPOSE", "STRIDED_SLICE"}
 #: Commuting operators that bring in a number of their own, which the input's scale may not hold.
 _WITH_CONSTANT = {"PADV2", "RELU6"}
 #: In LiteRT these keep their input's scale.
@@ -121,6 +123,41 @@ def _skip_sign_change(x: Value) -> Value:
     return x
 
 
+def with_scales_and_bounds(x: Value, scales: Quantization) -> Value:
+    """Attaches scales as `with_scales` does, but before a Clip of the bytes, which stays in bytes.
+
+    PyTorch writes such a Clip after each QuantizeLinear whose range is narrower than its type's.
+    """
+    producers, bounds = builder_of(x).producers, []
+    node = producers.get(x.tensor)
+    node = producers.get(node.operands[0]) if node and node.op == "CAST" else None
+    while node and node.op in ("MINIMUM", "MAXIMUM"):
+        bound = x.coerce(node.operands[1]).number
+        if (
+            bound is None
+            or node.operands[1].rank
+            or not x.dtype.limits[0] <= bound <= x.dtype.limits[1]
+        ):
+            break
+        bounds.append((node.op, int(bound)))
+        node = producers.get(node.operands[0])
+    is_cast = node and node.op == "CAST" and node.outputs[0].dtype is DType.INT32
+    if not (node and bounds and is_cast and node.operands[0].dtype is x.dtype in _BYTES):
+        return with_scales(x, scales)
+    result = _skip_sign_change(with_scales(x.coerce(node.operands[0]), scales))
+    own = result.tensor.quantization
+    for op, bound in reversed(bounds):
+        stored = np.array(bound + result.dtype.limits[0] - x.dtype.limits[0], result.dtype.numpy)
+        result = _emit(
+            result,
+            op,
+            result.dtype,
+            own,
+            Tensor.constant(x.builder.fresh_name("bound"), stored, own),
+        )
+    return result
+
+
 def _reemit(
     node: Node,
     inputs: Sequence[Value | Tensor | None],
@@ -184,6 +221,8 @@ def _quantized_source(x: Value, depth: int = 0, *, before_maximum: bool = False)
     if node.op == "DEQUANTIZE":
         is_usable = source.dtype in _BYTES and source.tensor.scales.size == 1
         return _skip_sign_change(source) if is_usable else None
+    if node.op in ("CONCATENATION", "MAXIMUM"):
+        return _joined_sources(node, x, depth)
     if node.op not in _COMMUTING:
         return None
     is_maximum = node.op == "MAX_POOL_2D" or (before_maximum and node.op in _REORDERING)
@@ -191,6 +230,28 @@ def _quantized_source(x: Value, depth: int = 0, *, before_maximum: bool = False)
     if stored and _keeps_constant(node, stored, before_maximum=before_maximum):
         return _apply_to_quantized(node, stored)
     return None
+
+
+def _joined_sources(node: Node, x: Value, depth: int) -> Value | None:
+    """Replays a concatenation or maximum of the parts of one tensor, as in a 3-D window."""
+
+    def replayed() -> Value:
+        parts: list[Value] = []
+        for tensor in node.operands:
+            is_maximum = node.op == "MAXIMUM"
+            part = _quantized_source(x.coerce(tensor), depth + 1, before_maximum=is_maximum)
+            if part is None or (parts and not _is_like(part, parts[0])):
+                return x
+            parts.append(part)
+        return _reemit(node, parts, parts[0], parts[0].tensor.quantization)
+
+    # The parts share their sources, which would otherwise be replayed exponentially often.
+    result = x.builder.cached((node, "quantized"), replayed)
+    return None if result.tensor is x.tensor else result
+
+
+def _is_like(a: Value, b: Value) -> bool:
+    return a.dtype is b.dtype and _same_scales(a.tensor.quantization, b.tensor.quantization)
 
 
 def _quantized_weights(weights: Value, axis: int) -> Tensor | None:
@@ -219,26 +280,51 @@ def _quantized_weights(weights: Value, axis: int) -> Tensor | None:
     return None
 
 
-def _integer_layer(node: Node, x: Value, dtype: DType, scales: Quantization) -> Value | None:
+def _with_gains(weights: Tensor, gains: Array, axis: int) -> Tensor | None:
+    """Multiplies each channel's weights by a gain, through its scale and its sign."""
+    if (gains == 1).all():
+        return weights
+    scales = (weights.scales * np.abs(gains)).astype(np.float32)
+    signs = np.sign(gains).astype(np.int16).reshape(-1, *[1] * (weights.rank - 1 - axis))
+    stored = known(weights) * signs
+    is_usable = (np.isfinite(scales) & (scales > 0)).all() and stored.max() <= DType.INT8.limits[1]
+    if weights.dtype is not DType.INT8 or not is_usable:
+        return None
+    return Tensor.constant(weights.name, stored.astype(np.int8), Quantization.of(scales, 0, axis))
+
+
+def _integer_layer(
+    found: ChannelAffine, x: Value, dtype: DType, scales: Quantization
+) -> Value | None:
+    node = found.layer
     data_at, weights_at, axis = _WEIGHTED[node.op]
     data = _quantized_source(Value(x.builder, node.operands[data_at]))
     weights = _quantized_weights(Value(x.builder, node.operands[weights_at]), axis)
+    weights = weights and _with_gains(weights, found.gains, axis)
     if data is None or weights is None:
         return None
     data = _requantize(data, weights.dtype)
-    inputs: list[Value | Tensor | None] = list(node.inputs)
+    inputs: list[Value | Tensor | None] = list(node.operands[: max(data_at, weights_at) + 1])
+    given = node.operands[len(inputs) :]
     inputs[data_at], inputs[weights_at] = data, weights
-    if len(node.operands) > max(data_at, weights_at) + 1:
-        bias, bias_scales = node.operands[-1], np.float32(data.tensor.scale) * weights.scales
-        if bias.value is None:
+    if given or found.offsets.any():
+        bias = given[0].value if given else np.zeros(weights.static_shape[axis])
+        if bias is None:
             return None
-        quantized = np.rint(bias.value.astype(np.float64) / bias_scales)
+        bias_scales = np.float32(data.tensor.scale) * weights.scales
+        quantized = np.rint((bias * found.gains + found.offsets) / bias_scales)
         if not (np.abs(quantized) < INT32_MAX).all():
             return None
-        inputs[-1] = Tensor.constant(
-            bias.name, quantized.astype(np.int32), Quantization.of(bias_scales)
+        name = given[0].name if given else x.builder.fresh_name("bias")
+        inputs.append(
+            Tensor.constant(name, quantized.astype(np.int32), Quantization.of(bias_scales))
         )
-    return _reemit(node, inputs, data, _shift_zero_point(scales, dtype, data.dtype))
+    else:
+        inputs += node.inputs[len(inputs) :]
+    result = _reemit(node, inputs, data, _shift_zero_point(scales, dtype, data.dtype))
+    for move in found.moves:
+        result = _reemit(move, [result, *move.inputs[1:]], result, result.tensor.quantization)
+    return result
 
 
 def _on_quantized_inputs(node: Node, x: Value, dtype: DType, scales: Quantization) -> Value | None:
@@ -260,6 +346,13 @@ def _on_quantized_inputs(node: Node, x: Value, dtype: DType, scales: Quantizatio
     if node.op in _FIXED_SCALES:
         return _on_fixed_scale(node, data[0], wanted)
     return _reemit(node, [*data, *node.inputs[count:]], data[0], wanted)
+
+
+def _integer_select(node: Node, x: Value, dtype: DType, scales: Quantization) -> Value | None:
+    condition, *sides = node.operands
+    found = filter(None, (_quantized_source(x.coerce(side)) for side in sides))
+    data = [_requantize(side, dtype, scales) for side in found]
+    return _reemit(node, [condition, *data], data[0], scales) if len(data) == 2 else None
 
 
 def _widen_to_int16(x: Value) -> Value:
@@ -328,8 +421,10 @@ def _fuse(x: Value, dtype: DType, scales: Quantization, depth: int = 0) -> Value
             # The constant is rounded and clipped only once, on the scale of the result.
             inner = _requantize(inner, inner.dtype, _shift_zero_point(scales, dtype, inner.dtype))
         return inner and _apply_to_quantized(node, inner)
-    if node.op in _WEIGHTED:
-        return _integer_layer(node, x, dtype, scales)
+    if found := find_channel_affine(x, _WEIGHTED, _MAX_CHAIN):
+        return _integer_layer(found, x, dtype, scales)
+    if node.op == "SELECT_V2":
+        return _integer_select(node, x, dtype, scales)
     if node.op in (*_RESCALING, *_AVERAGING, *_FIXED_SCALES, "CONCATENATION"):
         return _on_quantized_inputs(node, x, dtype, scales)
     return None

@@ -18,7 +18,7 @@ from roundel.formats.onnx.document import Document, text
 from roundel.formats.onnx.integer import with_scales
 from roundel.formats.onnx.messages import attribute_value, protos
 from roundel.formats.onnx.registry import Converter, OnnxNode
-from roundel.ir import DType, Tensor
+from roundel.ir import DType
 from roundel.ops.core.checks import expect
 from roundel.ops.core.value import Value
 
@@ -65,6 +65,7 @@ class Walker:
     def __init__(self, document: Document, builder: OnnxBuilder) -> None:
         self.document = document
         self.builder = builder
+        builder.narrow_bits = document.narrow_bits
         #: For each thing that is unsupported, the places that have it.
         self.obstacles: dict[str, dict[str, None]] = {}
         self._functions = {
@@ -78,12 +79,12 @@ class Walker:
 
     def walk(self, graph: protos.GraphProto, scope: Scope) -> None:
         """Adds the graph's constants and what its nodes write to the scope."""
-        stored = [(t.name, partial(self.document.array, t)) for t in graph.initializer]
+        stored = [(t.name, partial(self.document.constant, t)) for t in graph.initializer]
         for sparse in graph.sparse_initializer:
-            stored.append((sparse.values.name, partial(self.document.dense_array, sparse)))
+            stored.append((sparse.values.name, partial(self.document.dense_constant, sparse)))
         for name, read in stored:
             try:
-                scope.values[name] = Value(self.builder, Tensor.constant(text(name), read()))
+                scope.values[name] = Value(self.builder, read())
             except UnsupportedError as error:
                 self.refuse(f"a constant {error.problem}", repr(name))
                 scope.values[name] = None

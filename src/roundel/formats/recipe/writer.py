@@ -3,6 +3,7 @@
 from typing import BinaryIO
 
 from roundel.errors import UnsupportedError, located
+from roundel.formats.flatbuffer.blockwise import with_block_records
 from roundel.formats.flatbuffer.versions import version_to_write
 from roundel.formats.flatbuffer.writer import circle_only_features
 from roundel.formats.recipe import fillers, language
@@ -33,7 +34,9 @@ def write_recipe(
 ) -> None:
     if not model.main.tensors:
         raise UnsupportedError("a recipe cannot describe a model that has no tensors")
-    recipe = _Writer(model, lossless=weights).recipe()
+    if any(tensor.dtype is DType.INT2 for graph in model.graphs for tensor in graph.tensors):
+        raise UnsupportedError("recipes have no type int2", remedy="save the model as .circle")
+    recipe = _Writer(with_block_records(model), lossless=weights).recipe()
     if external_buffers:
         recipe.ext_offset = True
     file.write(print_recipe(recipe, compact=weights))

@@ -11,6 +11,7 @@ from roundel.formats.runtimes.runtime import (
     is_per_channel,
 )
 from roundel.ir import DType, Tensor
+from roundel.ir.blockwise import Blocks
 from roundel.ops import Operator
 from roundel.ops.core.checks import has_scale
 from roundel.ops.core.fused_activation import Activation
@@ -49,7 +50,7 @@ def _has_layer(op: WeightedSum) -> bool:
     if weights is I4 and (op.name == "TRANSPOSE_CONV" or (is_depthwise and x is not I8)):
         return False
     if x is F32:
-        if bias not in (None, F32) or weights not in (F32, I8, I4):
+        if bias not in (None, F32) or not (weights in (F32, I8, I4) or stored.blocks):
             return False
         one_channel = op.channels == 1 and op.name != "TRANSPOSE_CONV"
         return weights is F32 or per_channel or one_channel or is_dense or _is_plain_convolution(op)
@@ -92,6 +93,19 @@ def _reads_sparse(op: Operator, tensor: Tensor) -> bool:
     return is_by_rows and tensor.file_dtype in (F32, I8) and op.x.dtype is not I16
 
 
+def _reads_blocks(op: Operator, tensor: Tensor, blocks: Blocks) -> bool:
+    """Two operators read blockwise weights, in the form that ai-edge-quantizer gives them."""
+    return (
+        op.name in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
+        and tensor is op.inputs[1]
+        and tensor.file_dtype is I4
+        and tensor.rank == 2
+        and blocks.scales.dtype == np.float16
+        and blocks.zero_points is None
+        and not (blocks.size % 32 or tensor.static_shape[1] % blocks.size)
+    )
+
+
 def unreadable_constants(op: Operator) -> list[Tensor]:
     """Returns the operands that are packed or sparse in a way that the kernel does not read."""
     reads_int4 = isinstance(op, WeightedSum) or op.name in ("DEQUANTIZE", "EMBEDDING_LOOKUP")
@@ -100,8 +114,10 @@ def unreadable_constants(op: Operator) -> list[Tensor]:
         tensor
         for tensor in op.node.operands
         if (tensor.stored_sparsity and not _reads_sparse(op, tensor))
+        or (tensor.blocks and not _reads_blocks(op, tensor, tensor.blocks))
         or (
             tensor.file_dtype is not tensor.dtype
+            and not tensor.blocks
             and not (tensor.file_dtype is I4 and reads_int4)
             and op.name != "CAST"
         )

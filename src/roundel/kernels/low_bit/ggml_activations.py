@@ -1,4 +1,4 @@
-"""Quantizes float activations to int8 at run time, with one scale for each GGML block."""
+"""Quantizes float activations to int8 at run time, with one scale for each block."""
 
 from dataclasses import dataclass
 
@@ -26,6 +26,8 @@ class QuantizeBlocks(Kernel):
     #: Each block's initial accumulator, which cancels the offset that stored weights have.
     corrections: View
     weight_offset: int
+    #: The sum of each block's dequantized values, if the weights have zero points to multiply.
+    totals: View | None = None
 
     @property
     def rows(self) -> Dim:
@@ -43,8 +45,11 @@ class QuantizeBlocks(Kernel):
                 builder.pointer(self.scales, blocks[0]).store(scales, count)
                 inverses = 127.0 / maximum(max_abs, MIN_BLOCK_ABSMAX)
                 sums = [self._round(builder, b, inverses.lane(n)) for n, b in enumerate(blocks)]
-                corrections = reduce_each(sums, ReduceOp.SUM.combine) * -self.weight_offset
+                totals = reduce_each(sums, ReduceOp.SUM.combine)
+                corrections = totals * -self.weight_offset
                 builder.pointer(self.corrections, blocks[0]).store(corrections, count)
+                if self.totals:
+                    builder.pointer(self.totals, blocks[0]).store(totals.to(F32) * scales, count)
 
     def _entries(self, builder: KernelBuilder) -> tuple[int, int]:
         """Returns the elements in one iteration of a loop, and in one vector."""
@@ -54,7 +59,7 @@ class QuantizeBlocks(Kernel):
     def _greatest_bits(self, builder: KernelBuilder, block: list[Index]) -> Value:
         unroll, lanes = self._entries(builder)
         greatest = builder.variable(builder.constant(I32.of(lanes), 0))
-        with builder.loop(0, GGML_BLOCK, unroll) as first:
+        with builder.loop(0, require_static(self.x.shape[2]), unroll) as first:
             x = builder.pointer(self.x, [*block, first])
             for entry in range(0, unroll, lanes):
                 bits = magnitude_bits((x + entry).load(lanes))
@@ -65,7 +70,7 @@ class QuantizeBlocks(Kernel):
         """Stores a block's quantized values, and returns their sum in each lane."""
         unroll, lanes = self._entries(builder)
         sums = builder.variable(builder.constant(I32.of(lanes), 0))
-        with builder.loop(0, GGML_BLOCK, unroll) as first:
+        with builder.loop(0, require_static(self.x.shape[2]), unroll) as first:
             x, into = (builder.pointer(view, [*block, first]) for view in (self.x, self.values))
             for entry in range(0, unroll, lanes):
                 values = rounded_integer((x + entry).load(lanes) * inverse + ROUNDER)

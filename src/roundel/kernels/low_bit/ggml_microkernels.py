@@ -1,7 +1,8 @@
 """Defines the microkernels that take the dot product of a GGML weight block and an int8 block.
 
 Each lane is one output channel. Weights keep the file's encoding, with a few bytes of each channel
-interleaved. In `q4_0`, a byte's high nibble is the weight 16 places after its low one.
+interleaved. In `q4_0`, a byte's high nibble is the weight 16 places after its low one. With two
+bits, likewise, the four weights in a byte are 8 places apart.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,8 +34,8 @@ class GgmlMicrokernel:
     @property
     def weight_offset(self) -> int:
         """The stored weight minus its value."""
-        if self.bits == 4:
-            return 8
+        if self.bits < 8:
+            return 1 << (self.bits - 1)
         return 128 if self.isa.dot_input == U8 else 0
 
     @property
@@ -80,7 +81,7 @@ class GgmlMicrokernel:
     def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
         """Unpacks one step's weights, keyed by the offset of the inputs that they multiply."""
         stored = [place.to(U32).load(self.isa.lanes) for place in places]
-        return {0: stored} if self.bits == 8 else _nibbles(stored, 0x0F0F0F0F)
+        return _fields(stored, self.bits, 0x01010101)
 
     def _input(self, place: Pointer) -> Value:
         return place.to(I32).load().splat(self.isa.lanes)
@@ -91,15 +92,19 @@ class GgmlMicrokernel:
         return self.isa.dot(accumulators, weights.bitcast(self.isa.dot_input), x.bitcast(I8))
 
 
-def _nibbles(stored: Sequence[Value], low_bits: int) -> dict[int, list[Value]]:
+def _fields(stored: Sequence[Value], bits: int, ones: int) -> dict[int, list[Value]]:
+    """Splits each byte into its weights. `ones` has a 1 in each byte of a lane."""
+    if bits == 8:
+        return {0: list(stored)}
+    mask = ones * (2**bits - 1)
     return {
-        0: [codes & low_bits for codes in stored],
-        GGML_BLOCK // 2: [(codes >> 4) & low_bits for codes in stored],
+        GGML_BLOCK * shift // 8: [(codes >> shift if shift else codes) & mask for codes in stored]
+        for shift in range(0, 8, bits)
     }
 
 
 class GgmlNibbleMicrokernel(GgmlMicrokernel):
-    """For `q4_0` without VNNI. The products are so small that a whole block sums in 16 bits."""
+    """For 2 or 4 bits without VNNI. The products are so small that a block sums in 16 bits."""
 
     def block_dot(
         self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
@@ -136,7 +141,7 @@ class GgmlGenericMicrokernel(GgmlMicrokernel):
     def _weights(self, places: Sequence[Pointer]) -> dict[int, list[Value]]:
         byte = I8 if self.bits == 8 else U8
         stored = [place.to(byte).load(self.isa.lanes).to(I32) for place in places]
-        return {0: stored} if self.bits == 8 else _nibbles(stored, 0x0F)
+        return _fields(stored, self.bits, 1)
 
     def _input(self, place: Pointer) -> Value:
         return place.load().to(I32)
@@ -153,4 +158,4 @@ GGML_MICROKERNELS.register(priority=15, isa=lambda isa: isa.dot_input is not Non
 
 @GGML_MICROKERNELS.register(priority=10, isa=lambda isa: isa.has_int16_dot)
 def _by_int16_dot(isa: Isa, bits: int) -> GgmlMicrokernel:
-    return GgmlNibbleMicrokernel(isa, bits) if bits == 4 else GgmlInt16Microkernel(isa, bits)
+    return GgmlNibbleMicrokernel(isa, bits) if bits < 8 else GgmlInt16Microkernel(isa, bits)

@@ -23,14 +23,15 @@ class GgmlNeonDotMicrokernel(GgmlMicrokernel):
     def _unpacked(self, codes: Pointer, step: int, size: int) -> list[list[Value]]:
         """Returns a step's weights in vectors of `size` bytes, for each half of the block."""
         width = self.run * self.isa.lanes * self.vectors
-        firsts = [step] if self.bits == 4 else [step, step + _HALF // self.run]
-        stored = [
-            [(codes.to(U8) + first * width + n).load(size) for n in range(0, width, size)]
-            for first in firsts
-        ]
-        if self.bits == 4:
-            stored = [[both & 15 for both in stored[0]], [both >> 4 for both in stored[0]]]
-        return [[vector.bitcast(I8) for vector in half] for half in stored]
+        halves = []
+        for weight in (step * self.run, step * self.run + _HALF):
+            field, byte = divmod(weight, GGML_BLOCK * self.bits // 8)
+            first = codes.to(U8) + byte // self.run * width
+            stored = [(first + n).load(size) for n in range(0, width, size)]
+            shifted = [both >> (field * self.bits) if field else both for both in stored]
+            is_top = (field + 1) * self.bits == 8
+            halves.append(shifted if is_top else [low & (2**self.bits - 1) for low in shifted])
+        return [[vector.bitcast(I8) for vector in half] for half in halves]
 
     def block_dot(
         self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
@@ -55,7 +56,7 @@ class GgmlNeonMullMicrokernel(GgmlNeonDotMicrokernel):
     def block_dot(
         self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
     ) -> Accumulators:
-        is_small = self.bits == 4
+        is_small = self.bits < 8
         zeros = builder.constant(I16.of(8), 0)
         accumulators = [[zeros] * len(row) if is_small else list(row) for row in initial]
         inputs = [[(row + first).to(I16).load(8) for first in (0, _HALF)] for row in rows]

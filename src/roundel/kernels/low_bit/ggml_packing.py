@@ -1,12 +1,12 @@
 """Packs a GGML matrix into the panels that its microkernel reads, and gathers rows back out.
 
-A panel of channels is one stream: for each block its float16 scales, and then its codes. A language
-model often ties its embedding to its output layer, and gathering from the packed form keeps that
-matrix in memory only once.
+A panel of channels is one stream: for each block its scales, any offsets, and then its codes.
+Blockwise weights are rearranged into the same form. A language model often ties its embedding to
+its output layer, and gathering from the packed form keeps a GGML matrix in memory only once.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from weakref import WeakKeyDictionary
@@ -14,10 +14,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.encodings import GGML_BLOCK
+from roundel.ir.blockwise import CODE_BITS, Blocks
+from roundel.ir.dims import ceil_div
+from roundel.ir.encodings import GGML_BLOCK, pack_bits
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.deferred_constant import deferred
 from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.low_bit.blockwise_packing import in_panels, pieces_of
 from roundel.kernels.low_bit.ggml_microkernels import GGML_MICROKERNELS, GgmlMicrokernel
 from roundel.kernels.view import View, require_static
 from roundel.lang import INDEX, U8, U16
@@ -31,6 +34,12 @@ _PANELS_IN_A_PIECE = 64
 class GgmlPanels:
     microkernel: GgmlMicrokernel
     stream: View
+    #: The weights in a block, which is a multiple of the 32 that the microkernel takes.
+    block_size: int = GGML_BLOCK
+    #: Whether the scales are float16, and not float32.
+    has_half_scales: bool = True
+    #: Whether float32 offsets follow the scales. Each is the block's -zero_point * scale.
+    has_offsets: bool = False
 
     @property
     def width(self) -> int:
@@ -38,12 +47,17 @@ class GgmlPanels:
 
     @property
     def code_bytes(self) -> int:
-        """The bytes of one channel's codes in one block."""
+        """The bytes of one channel's codes for 32 weights."""
         return GGML_BLOCK * self.microkernel.bits // 8
 
     @property
+    def header_bytes(self) -> int:
+        """The bytes before a block's codes."""
+        return self.width * ((SCALE_BYTES if self.has_half_scales else 4) + 4 * self.has_offsets)
+
+    @property
     def block_bytes(self) -> int:
-        return self.width * (SCALE_BYTES + self.code_bytes)
+        return self.header_bytes + self.width * self.block_size * self.microkernel.bits // 8
 
 
 _packed: WeakKeyDictionary[Tensor, dict[Isa, GgmlPanels]] = WeakKeyDictionary()
@@ -52,7 +66,9 @@ _packed: WeakKeyDictionary[Tensor, dict[Isa, GgmlPanels]] = WeakKeyDictionary()
 def panels_of(weights: Tensor, isa: Isa) -> GgmlPanels:
     """Returns the packed matrix, which all the nodes that read it share."""
     by_target = _packed.setdefault(weights, {})
-    if isa not in by_target:
+    if isa not in by_target and weights.blocks:
+        by_target[isa] = _blockwise_panels(weights, weights.blocks, isa)
+    elif isa not in by_target:
         microkernel = GGML_MICROKERNELS.choose(
             isa, 4 if weights.block_type is DType.GGML_Q4_0 else 8
         )
@@ -75,14 +91,35 @@ def _pack_pieces(stored: Array, microkernel: GgmlMicrokernel, width: int) -> Ite
     """Yields a few panels at a time, from the file's [channel, block, byte]."""
     for first in range(0, len(stored), width * _PANELS_IN_A_PIECE):
         piece = stored[first : first + width * _PANELS_IN_A_PIECE]
-        piece = np.pad(piece, [(0, -len(piece) % width), (0, 0), (0, 0)])
+        scales, codes = piece[..., :SCALE_BYTES].copy().view(np.uint16), piece[..., SCALE_BYTES:]
+        yield in_panels(width, scales, _as_runs(codes, microkernel))
         drop_pages(stored)
-        panels = piece.reshape(-1, width, *piece.shape[1:])
-        scales = panels[..., :SCALE_BYTES].view(np.uint16).transpose(0, 2, 3, 1)
-        codes = panels[..., SCALE_BYTES:] ^ np.uint8(_flipped_bit(microkernel))
-        runs = codes.view(f"u{microkernel.run}").transpose(0, 2, 3, 1)
-        parts = (part.copy().reshape(*part.shape[:2], -1).view(np.uint8) for part in (scales, runs))
-        yield np.concatenate(list(parts), axis=2)
+
+
+def _as_runs(codes: Array, microkernel: GgmlMicrokernel) -> Array:
+    flipped = codes ^ np.uint8(_flipped_bit(microkernel))
+    return np.ascontiguousarray(flipped).view(f"u{microkernel.run}")
+
+
+def _blockwise_panels(weights: Tensor, blocks: Blocks, isa: Isa) -> GgmlPanels:
+    bits, (channels, depth) = CODE_BITS[weights.file_dtype], weights.static_shape
+    microkernel = GGML_MICROKERNELS.choose(isa, bits)
+    has_half_scales, has_offsets = blocks.scales.dtype == np.float16, blocks.zero_points is not None
+    panels = GgmlPanels(
+        microkernel, View.scratch(DType.UINT32, ()), blocks.size, has_half_scales, has_offsets
+    )
+
+    def pack() -> Iterator[Array]:
+        for codes, scales, zero_points in pieces_of(weights):
+            stored = codes + np.int8(microkernel.weight_offset) if bits < 8 else codes
+            # The weights that share a byte lie evenly spaced among the 32.
+            by_byte = stored.reshape(-1, 8 // bits, panels.code_bytes).transpose(0, 2, 1)
+            packed = pack_bits(by_byte, bits).reshape(*scales.shape[:2], -1)
+            offsets = [] if zero_points is None else [-zero_points * scales]
+            yield in_panels(panels.width, scales, *offsets, _as_runs(packed, microkernel))
+
+    size = ceil_div(channels, panels.width) * (depth // blocks.size) * panels.block_bytes
+    return replace(panels, stream=deferred(DType.UINT32, size // 4, pack))
 
 
 @dataclass(frozen=True)

@@ -171,9 +171,14 @@ class Dequantize(PerChannelConversion):
     litert = Support("float16 qint8 quint8 qint16")
     tflite_micro = Support("qint8 quint8 qint16")
 
+    def check_types(self) -> None:
+        # Blockwise codes arrive decoded.
+        if not (self.x.blocks and self.x.is_decoded and self.output.dtype is DType.FLOAT32):
+            super().check_types()
+
     def convert(self, x: Array) -> Array:
-        if self.x.dtype is DType.FLOAT16:
-            return x.astype(np.float32)
+        if x.dtype.kind == "f":
+            return x.astype(np.float32, copy=False)
         quantized = np.subtract(x, zero_points_of(self.x).astype(np.int32), dtype=np.int32)
         return np.asarray(quantized.astype(np.float32) * self.x.scales.squeeze())
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Shape, Tensor
+from roundel.ir.encodings import GGML_BLOCK
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.batching import Batch, BatchResults
@@ -100,9 +101,20 @@ class FullyConnected(Weighted):
         return self.asymmetric_quantize_inputs
 
     @property
+    def input_block_size(self) -> int | None:
+        """The blocks in which the input is quantized to int8, to match those of the weights."""
+        blocks = self.weights.blocks
+        if self.has_shuffled_weights or not (blocks or self.weights.block_type):
+            return None
+        if not blocks:
+            return GGML_BLOCK
+        is_whole = not (blocks.size % GGML_BLOCK or self.weights.static_shape[1] % blocks.size)
+        return blocks.size if is_whole and not blocks.is_dequantized else None
+
+    @property
     def has_blocks(self) -> bool:
-        """Whether the weights are GGML's blocks, which the input is quantized to match."""
-        return self.weights.block_type is not None and not self.has_shuffled_weights
+        """Whether it multiplies blocks of weights by blocks of int8 inputs."""
+        return self.input_block_size is not None
 
     @property
     def hybrid_axes(self) -> int:
@@ -134,8 +146,9 @@ class FullyConnected(Weighted):
 
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Array:
         rows = x.reshape(*self.output.static_shape[:-1], weights.shape[1])
+        size = self.input_block_size
         return self.evaluate_layer(
-            fake_quantize_blocks(rows) if self.has_blocks else rows, weights, bias
+            fake_quantize_blocks(rows, size) if size else rows, weights, bias
         )
 
     def vjp(self, g: Value, y: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:

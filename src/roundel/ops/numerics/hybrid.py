@@ -34,9 +34,9 @@ def quantize_rows(rows: Array, *, asymmetric: bool) -> tuple[Array, Array]:
     return np.asarray(quantized - zero_points, np.int64), scales
 
 
-def fake_quantize_blocks(rows: Array) -> Array:
+def fake_quantize_blocks(rows: Array, size: int = GGML_BLOCK) -> Array:
     """Fake-quantizes rows to int8 with a scale for each block, as GGML does its activations."""
-    blocks = rows.reshape(-1, GGML_BLOCK)
+    blocks = rows.reshape(-1, size)
     absmax = np.abs(blocks).max(axis=1, keepdims=True)
     quantized = np.rint(
         blocks * (np.float32(127) / np.maximum(absmax, np.float32(MIN_BLOCK_ABSMAX)))

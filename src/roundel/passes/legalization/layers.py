@@ -52,6 +52,14 @@ def plain_constants(op: Operator, g: Editor, runtime: Runtime) -> tuple[Tensor, 
 
 
 @legalizes("DEQUANTIZE")
+def blockwise_constant(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
+    """DEQUANTIZE(a blockwise constant) = a float constant"""
+    (x,) = op.node.operands
+    require(x.blocks, "it is not blockwise")
+    return _plain(g, x)
+
+
+@legalizes("DEQUANTIZE")
 def per_channel_int16(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
     """DEQUANTIZE(x) = DEQUANTIZE(x at the scale 1) * the scales"""
     (x,) = op.node.operands

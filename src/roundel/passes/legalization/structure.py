@@ -6,7 +6,8 @@ import numpy as np
 
 from roundel.formats.flatbuffer.calls import graph_options
 from roundel.ir import DType, Graph, Model, Node, Tensor
-from roundel.ir.dims import is_static
+from roundel.ir.dims import is_static, size_hint
+from roundel.ir.encodings import elements, pack_bits
 from roundel.ops import make_node
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.linking import without_fused_tanh
@@ -99,3 +100,16 @@ def _with_copies(graph: Graph, *, is_body: bool) -> Graph:
                 nodes.append(make_node("SHAPE", [tensor], shape, out_type=2))
             nodes.append(make_node("RESHAPE", [tensor, shape], outputs[place]))
     return replace(graph, nodes=(*graph.nodes, *nodes), outputs=tuple(outputs)) if nodes else graph
+
+
+def with_four_bit_blocks(model: Model) -> Model:
+    """Widens blockwise codes of two bits, on which LiteRT's default delegate fails."""
+    wide = {
+        t: replace(
+            t, dtype=DType.INT4, data=pack_bits(elements(t.data, t.dtype, size_hint(t.size)), 4)
+        )
+        for graph in model.graphs
+        for t in graph.tensors
+        if t.blocks and t.dtype is DType.INT2 and t.data is not None
+    }
+    return model.rewired(wide) if wide else model

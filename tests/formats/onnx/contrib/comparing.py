@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 import roundel
+from roundel.ir.encodings import pack_bits
 from tests.support.engines import assert_agree
 from tests.support.models.onnx_models import onnxruntime_session
 from tests.support.tools import package
@@ -37,7 +39,28 @@ class Fed(NamedTuple):
     axes: str = ""
 
 
-def one_node(path, op, operands, outputs=1, opset=21, **attributes):
+class Narrow(NamedTuple):
+    """A constant of 2 or 4 bits."""
+
+    array: np.ndarray
+    bits: int
+
+    def proto(self, name):
+        kind = f"{self.array.dtype.name.upper().removesuffix('8')}{self.bits}"
+        code, data = (
+            getattr(package("onnx").TensorProto, kind),
+            pack_bits(self.array.ravel(), self.bits),
+        )
+        return package("onnx").TensorProto(
+            name=name, data_type=code, dims=self.array.shape, raw_data=data.tobytes()
+        )
+
+
+def narrow(dtype, bits, *shape):
+    return Narrow(np.asarray(integers(dtype, *shape) >> (8 - bits)), bits)
+
+
+def one_node(path, op, operands, outputs=1, version=21, **attributes):
     """Writes the model, and returns its inputs. `outputs` may list the positions to keep."""
     onnx = package("onnx")
     helper, names = onnx.helper, ["" if x is None else f"x{n}" for n, x in enumerate(operands)]
@@ -49,6 +72,8 @@ def one_node(path, op, operands, outputs=1, opset=21, **attributes):
             shape = [size if letter == "." else letter for letter, size in axes]
             kind = helper.np_dtype_to_tensor_dtype(x.array.dtype)
             ports.append(helper.make_tensor_value_info(name, kind, shape))
+        elif isinstance(x, Narrow):
+            constants.append(x.proto(name))
         elif x is not None:
             constants.append(onnx.numpy_helper.from_array(np.asarray(x), name))
     kept = range(outputs) if isinstance(outputs, int) else outputs
@@ -57,7 +82,7 @@ def one_node(path, op, operands, outputs=1, opset=21, **attributes):
     node = helper.make_node(op, names, written, domain=domain, **attributes)
     results = [helper.make_empty_tensor_value_info(name) for name in written if name]
     graph = helper.make_graph([node], "g", ports, results, constants)
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid("", version), helper.make_opsetid("com.microsoft", 1)]
     path.write_bytes(
         helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
     )
@@ -73,3 +98,9 @@ def assert_matches(folder, op, *operands, native=False, tolerance=1e-4, steps=0,
         got = roundel.Session(model, engine=engine).run(*inputs)
         assert_agree(got, expected, engine, tolerance, steps)
     return model
+
+
+def assert_refused(folder, op, operands, problem, **attributes):
+    one_node(folder / "refused.onnx", op, operands, **attributes)
+    with pytest.raises(roundel.RoundelError, match=problem):
+        roundel.load(folder / "refused.onnx")

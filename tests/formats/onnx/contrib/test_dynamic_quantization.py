@@ -10,9 +10,9 @@ from roundel.ops.core.linking import link
 from tests.formats.onnx.contrib.comparing import (
     Fed,
     assert_matches,
+    assert_refused,
     floats,
     integers,
-    one_node,
     scales,
     weights,
 )
@@ -115,6 +115,4 @@ def test_the_scale_and_the_bias_join_the_integer_layers(tmp_path):
     ],
 )
 def test_inconsistent_operands(op, operands, tmp_path):
-    one_node(tmp_path / "m.onnx", op, operands)
-    with pytest.raises(roundel.RoundelError, match=op.removeprefix("ms.")):
-        roundel.load(tmp_path / "m.onnx")
+    assert_refused(tmp_path, op, operands, op.removeprefix("ms."))

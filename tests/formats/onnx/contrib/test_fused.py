@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-import roundel
 from tests.formats.onnx.contrib.comparing import (
     Fed,
     assert_matches,
+    assert_refused,
     floats,
     integers,
-    one_node,
     scales,
 )
 
@@ -40,7 +39,7 @@ CASES = [
         [IMAGE, FILTERS],
         {"activation": "HardSigmoid", "activation_params": [0.1, 0.4], "pads": [1] * 4},
     ),
-    ("LayerNormalization", [X, ROW, floats(8)], {"opset": 14}),
+    ("LayerNormalization", [X, ROW, floats(8)], {"version": 14}),
     ("SimplifiedLayerNormalization", [X, ROW], {"epsilon": 0.1}),
     ("ms.SkipLayerNormalization", [X, floats(3, 8), ROW], {}),
     ("ms.SkipLayerNormalization", [X, X, ROW, floats(8), floats(8)], {"outputs": [0, 3]}),
@@ -79,6 +78,4 @@ def test_it_matches_onnxruntime(op, operands, attributes, tmp_path):
     ],
 )
 def test_inconsistent_nodes(op, operands, attributes, problem, tmp_path):
-    one_node(tmp_path / "m.onnx", op, operands, **attributes)
-    with pytest.raises(roundel.RoundelError, match=problem):
-        roundel.load(tmp_path / "m.onnx")
+    assert_refused(tmp_path, op, operands, problem, **attributes)

@@ -4,7 +4,15 @@ Each becomes the standard operators that it fuses, so the compiler treats both f
 meaning is that of onnxruntime's ContribOperators.md and, where that is silent, of its CPU kernels.
 """
 
-from roundel.formats.onnx.contrib import dynamic, fused, normalization  # noqa: F401
+from roundel.formats.onnx.contrib import (  # noqa: F401
+    attention,
+    dynamic,
+    fused,
+    grouped_attention,
+    low_bit,
+    normalization,
+    qlinear,
+)
 from roundel.formats.onnx.contrib.registry import CONTRIB
 
 __all__ = ["CONTRIB"]

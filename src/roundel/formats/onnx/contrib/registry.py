@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from roundel.errors import UnsupportedError
 from roundel.formats.onnx import schema_table
 from roundel.formats.onnx.converters import CONVERTERS
 from roundel.formats.onnx.messages import protos
@@ -117,3 +118,9 @@ def plus_bias(x: Value, bias: Value | None) -> Value:
     """Adds a vector, if there is one, along the last axis."""
     expect_shape("bias", bias, x.shape[-1])
     return plus(x, bias)
+
+
+def refuse_inputs(**inputs: Value | None) -> None:
+    for name, given in inputs.items():
+        if given:
+            raise UnsupportedError(f"with the input `{name}`")

@@ -5,6 +5,7 @@ from operator import add
 
 import numpy as np
 
+from roundel.errors import UnsupportedError
 from roundel.formats.onnx.converters.transcendental import as_gelu
 from roundel.formats.onnx.document import dtype_of
 from roundel.formats.onnx.float_dims import truncated_dims
@@ -146,4 +147,6 @@ def cast(node: OnnxNode, x: Value) -> Value:
 
 @converts("CastLike", widening={})
 def cast_like(node: OnnxNode, x: Value, like: Value) -> Value:
+    if bits := node.builder.narrow_bits.get(like.tensor):
+        raise UnsupportedError(f"to integers of {bits} bits")
     return x.astype(like.dtype)

@@ -6,7 +6,7 @@ from operator import add
 
 from roundel.formats.onnx.arrays import align_to_axis, fill
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.values import static_dim
+from roundel.formats.onnx.values import producer_of, static_dim
 from roundel.formats.onnx.windows import (
     Pads,
     Window,
@@ -24,7 +24,7 @@ from roundel.ir import Dim
 from roundel.ir.dims import always_at_most, is_static, maximum
 from roundel.ops.core.checks import expect_equal, expect_rank
 from roundel.ops.core.shapes import Padding, WindowAxis
-from roundel.ops.core.value import Value, int32s
+from roundel.ops.core.value import Value, concatenate, int32s
 
 
 def _bias_or_zeros(bias: Value | None, filters: Value) -> Value:
@@ -62,14 +62,33 @@ def _by_planes(x: Value, filters: Value, bias: Value | None, window: Window) -> 
     """Decomposes a convolution into a sum, over its first spatial axis, of lower-rank ones."""
     first, *others = window.pads(x)
     padded = pad_by(x, [first, *[(0, 0)] * len(others)])
-    terms = []
-    for tap, tap_input in enumerate(taps_of(padded, 2, window.window_axes[0])):
+    inner, taps = Window(window.window_axes[1:], others), []
+    for tap_input in taps_of(padded, 2, window.window_axes[0]):
         batch, channels, depth, *plane = tap_input.shape
-        planes = tap_input.moveaxis(2, 1).reshape([batch * depth, channels, *plane])
-        inner = Window(window.window_axes[1:], others)
-        terms.append(_convolve(planes, filters.take(tap, 2), None if tap else bias, inner))
-    total: Value = reduce(add, terms)
+        taps.append(tap_input.moveaxis(2, 1).reshape([batch * depth, channels, *plane]))
+    if (origin := producer_of(filters)) and origin.op == "DEQUANTIZE":
+        total = _with_taps_as_channels(taps, filters, bias, inner)
+    else:
+        terms = (
+            _convolve(planes, filters.take(tap, 2), None if tap else bias, inner)
+            for tap, planes in enumerate(taps)
+        )
+        total = reduce(add, terms)
     return total.reshape([batch, depth, *total.shape[1:]]).moveaxis(1, 2)
+
+
+def _with_taps_as_channels(
+    taps: list[Value], filters: Value, bias: Value | None, window: Window
+) -> Value:
+    """Computes the sum as one convolution, since a quantized layer may round only once."""
+    outputs, depth, count, *window_shape = filters.shape
+    images, channels, *plane = taps[0].shape
+    by_group = [] if channels == depth else [channels // depth]
+    joined = concatenate(
+        [x.reshape([images, *by_group, depth, *plane]) for x in taps], -1 - len(plane)
+    )
+    weights = filters.moveaxis(2, 1).reshape([outputs, count * depth, *window_shape])
+    return _convolve(joined.reshape([images, count * channels, *plane]), weights, bias, window)
 
 
 @converts("Conv")

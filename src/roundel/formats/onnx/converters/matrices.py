@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from roundel.formats.onnx.arrays import align_to_axis, positions, reduce_axes
+from roundel.formats.onnx.blockwise import blockwise_rows
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.ir import DType
 from roundel.ir.dims import product
@@ -28,7 +29,8 @@ def matmul(a: Value, b: Value) -> Value:
         return reduce_axes("SUM", a.expand_dims(-1) * b.expand_dims(-3), [-2])
     if b.rank == 2 and b.array is not None and b.size:
         return dense(a, b.transpose([1, 0]))
-    return a.apply("BATCH_MATMUL", b)
+    rows = blockwise_rows(b, is_transposed=True)
+    return dense(a, rows) if rows else a.apply("BATCH_MATMUL", b)
 
 
 @converts("MatMul")
@@ -50,6 +52,8 @@ def gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
     bias = c * beta if c and beta else None
     if a.rank == 1:
         result = matmul(b, a) if node["transB"] else matmul(a, b)
+    elif rows := blockwise_rows(b, is_transposed=not node["transB"]):
+        result = dense(a, rows)
     elif b.array is None or not b.size:
         result = a.apply("BATCH_MATMUL", b, adjoint_rhs=bool(node["transB"]))
     else:

@@ -3,7 +3,9 @@
 from math import inf, prod
 
 from roundel.formats.onnx.arrays import fill, positions, reduce_axes
-from roundel.formats.onnx.registry import HALVES, OnnxNode, converts
+from roundel.formats.onnx.converters.quantization import dequantize, on_axis, quantize
+from roundel.formats.onnx.integer import with_scales
+from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.windows import (
     Pads,
     Window,
@@ -87,8 +89,18 @@ def _means(x: Value, window: Window) -> Value:
     )
 
 
-@converts("MaxPool", widening={**HALVES, DType.INT8: DType.FLOAT32, DType.UINT8: DType.FLOAT32})
+@converts("MaxPool")
 def max_pool(node: OnnxNode, x: Value) -> Value | list[Value]:
+    if x.dtype not in (DType.INT8, DType.UINT8):
+        return _max_pool(node, x)
+    # On a scale of 1 the pool becomes an integer one, wherever there is such.
+    plain, unit = on_axis(node, 0), (node.builder.value(1.0), x.coerce(0))
+    pooled = _max_pool(node, dequantize(plain, x, *unit))
+    maxima, *indices = [pooled] if isinstance(pooled, Value) else pooled
+    return [with_scales(quantize(plain, maxima, *unit), None), *indices]
+
+
+def _max_pool(node: OnnxNode, x: Value) -> Value | list[Value]:
     _, window = _windows(node, x)
     if node.output_count > 1:
         return _maxima_and_indices(x, window, is_column_major=bool(node["storage_order"]))

@@ -6,9 +6,10 @@ import numpy as np
 
 from roundel.formats.onnx import integer
 from roundel.formats.onnx.arrays import align_to_axis, positions, scalar
+from roundel.formats.onnx.blockwise import bits_of, dequantize_blocks
 from roundel.formats.onnx.converters.convolution import convolution
 from roundel.formats.onnx.converters.matrices import matmul
-from roundel.formats.onnx.document import TYPE_CODES, dtype_of
+from roundel.formats.onnx.document import NARROW_TYPES, TYPE_CODES, dtype_of
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ops import make_node
@@ -42,16 +43,31 @@ def _fixed_scales(node: OnnxNode, scale: Value, zero: Value | None) -> Quantizat
     return Quantization.of(scale.array.reshape(-1), np.ravel(zero_points))
 
 
+def _quantized_type(node: OnnxNode, zero: Value | None) -> tuple[DType, tuple[int, int]]:
+    """Returns the type and the range of QuantizeLinear's result. Bytes hold narrower integers."""
+    code = node.get("output_dtype") or TYPE_CODES[DType.UINT8]
+    if zero:
+        dtype, bits = zero.dtype, bits_of(zero)
+    elif code in NARROW_TYPES:
+        bits, is_signed = NARROW_TYPES[code]
+        dtype = DType.INT8 if is_signed else DType.UINT8
+    else:
+        dtype, bits = dtype_of(code), 8
+    least, greatest = dtype.limits
+    return dtype, (least >> (8 - bits), greatest >> (8 - bits))
+
+
 @converts("QuantizeLinear", widening={})
 def quantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    dtype = zero.dtype if zero else dtype_of(node.get("output_dtype") or TYPE_CODES[DType.UINT8])
+    dtype, limits = _quantized_type(node, zero)
     x, scales = x.astype(_REAL), _fixed_scales(node, scale, zero)
     is_plain = scales and scales.scales.size == 1 and dtype in QUANTIZED_TYPES and x.array is None
+    is_plain = is_plain and limits == dtype.limits
     if is_plain and scales and (computed := integer.fuse_qdq(x, dtype, scales)):
         return computed
     rounded = (x / _aligned(node, scale.astype(_REAL), x)).apply("ROUND")
     rounded = rounded + _aligned(node, zero.astype(_REAL), x) if zero else rounded
-    result = rounded.clip(*dtype.limits).astype(dtype)
+    result = rounded.clip(*limits).astype(dtype)
     if is_plain:
         # That is ONNX's own rounding. Integer operators get the one node that stands for it.
         quantized_output = Tensor("", dtype, x.shape, scales)
@@ -62,9 +78,21 @@ def quantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) 
 @converts("DequantizeLinear", widening={}, takes_scales=True)
 def dequantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = dtype_of(node["output_dtype"]) if node.get("output_dtype") else scale.dtype
-    scales = _fixed_scales(node, scale, zero)
+    scales, zeros = _fixed_scales(node, scale, zero), zero.array if zero else None
+    is_blocked = node.get("block_size") and x.dtype in (DType.INT8, DType.UINT8) and x.size != 0
+    if (
+        is_blocked
+        and x.array is not None
+        and scale.array is not None
+        and (zeros is not None or not zero)
+    ):
+        axis, size = x.resolve_axis(node["axis"]), node["block_size"]
+        return dequantize_blocks(x, x.array, bits_of(x), axis, size, scale.array, zeros).astype(
+            dtype
+        )
     if scales and scales.scales.size == 1 and x.dtype in QUANTIZED_TYPES and x.array is None:
-        return integer.with_scales(x, scales).apply("DEQUANTIZE", dtype=_REAL).astype(dtype)
+        stored_value = integer.with_scales_and_bounds(x, scales)
+        return stored_value.apply("DEQUANTIZE", dtype=_REAL).astype(dtype)
     real = minus_zero_point(node, x, zero) * _aligned(node, scale.astype(_REAL), x)
     if scales and x.array is not None and x.dtype in QUANTIZED_TYPES:
         stored = replace(x.tensor, quantization=scales)

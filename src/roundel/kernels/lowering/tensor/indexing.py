@@ -14,6 +14,7 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.indexing.gather import Coordinate, FlattenIndices, Gather, Scatter
 from roundel.kernels.indexing.search import ExpectSorted, NonZeroIndices, SortedLookup, UniqueValues
+from roundel.kernels.low_bit.blockwise_gather import GatherBlockwise
 from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, GatherPackedRows, panels_of
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import copy_view, rescale_in_place, scalar
@@ -111,11 +112,19 @@ def _gather_ggml_rows(op: indexing.GatherBase, context: LoweringContext) -> list
     ]
 
 
+def _gather_blockwise(op: indexing.GatherBase, context: LoweringContext) -> list[Action]:
+    tuples = context.view(op.indices).reshaped([product(op.picks), 1])
+    offsets, checks = flat_indices(tuples, op.params.shape[:1], 0, op.fault)
+    return [*checks, GatherBlockwise.of(op.params, offsets, context.view(op.output))]
+
+
 @lowers(indexing.Gather, indexing.GatherNd, layouts=Layouts.UNSIGNED)
 def gather(op: indexing.GatherBase, context: LoweringContext) -> list[Action]:
     axes, shape = op.indexed_axes, op.params.shape
     if op.params.block_type and axes == range(1) and op.output.dtype is DType.FLOAT32:
         return _gather_ggml_rows(op, context)
+    if op.params.blocks and axes == range(1) and op.params.rank > 1:
+        return _gather_blockwise(op, context)
     extents, width = shape[axes.start : axes.stop], product(shape[axes.stop :])
     batch = product(op.indices.shape[: op.batch_rank])
     outer = product(shape[op.batch_rank : axes.start])
