@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from roundel.compiler.pipeline import compile_declared
-from roundel.ir import Quantization, Symbol, Tensor
+from roundel.ir import DType, Quantization, Symbol, Tensor
 from roundel.kernels.arithmetic import transcendental
 from roundel.kernels.arithmetic.coarse_gelu import coarse_gelu
 from roundel.lang.targets import TARGETS
@@ -202,3 +202,12 @@ def random_network(seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_networks(seed):
     assert_runs_right(*random_network(seed), [HOST_TARGETS[seed % len(HOST_TARGETS)]])
+
+
+def test_a_quantized_embedding_table_does_not_make_floats_strict():
+    s = Sketch(dtype=F32)
+    rows = s.add("GATHER", s.operand([9, 16], I8, constant=True), s.given(int32s([3, 1, 8])))
+    y = layer(s, rotated(s, s.add("DEQUANTIZE", rows, dtype=F32), 16))
+    case = s.case(y, s.add("GREATER", y, np.float32(0), dtype=DType.BOOL))
+    assert "QUANTIZE_TOKENS" in steps_of(case.model)
+    assert_native_agrees(*case, BEST)

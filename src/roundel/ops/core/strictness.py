@@ -24,8 +24,15 @@ TERMS_PER_ACCUMULATOR = 1024
 def mark_if_strict(graph: Graph) -> Graph:
     """Takes a linked graph, and sets `Node.strict` throughout it and its subgraphs if need be."""
     nodes = list(_all_nodes(graph, {}))
+    # The rows of a quantized embedding table are weights, and not activations.
+    looked_up = {
+        tensor
+        for node in nodes
+        if node.op == "GATHER" and node.operands and node.operands[0].data is not None
+        for tensor in node.outputs
+    }
     is_quantized = any(
-        has_scale(tensor) and tensor.data is None
+        has_scale(tensor) and tensor.data is None and tensor not in looked_up
         for node in nodes
         for tensor in (*node.operands, *node.outputs)
     )
