@@ -135,10 +135,12 @@ class Benchmark:
     def memory(self) -> None:
         config, context = self.files.config, self.files.language.context
         head_size = config["hidden_size"] // config["num_attention_heads"]
-        for_token = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size * 4
+        rows_per_token = 2 * config["num_hidden_layers"] * config["num_key_value_heads"]
         table("roundel generate, MB | Peak | File | Key-value cache | of which used | The rest")
         for kind in self.arguments.formats or BLOCK_FORMATS:
             path = self.files.circle(kind)
+            # An int8 row has a float32 scale.
+            for_token = rows_per_token * (4 * head_size if kind == "float" else head_size + 4)
             with TemporaryDirectory(dir=self.files.folder) as code_cache:
                 for state in ("cold", "warm"):
                     peak, tokens = self._peak(path, code_cache)

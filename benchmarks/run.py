@@ -45,6 +45,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         sections["imported"] = ["imported_models.py", "--folder", folder, *peer]
         sections["training"] = ["training.py", corpus, *peer]
         sections["language"] = ["language.py", *peer, "--folder", folder]
+        sections["long-context"] = ["long_context.py", *peer, "--folder", folder]
         sections["embeddings"] = [
             "embeddings.py",
             "--text",

@@ -85,7 +85,7 @@ class Files:
     def calibration_text(self) -> Path:
         return self._text("calibration.txt", wikipedia)
 
-    def circle(self, kind: str) -> Path:
+    def circle(self, kind: str, kv_cache: str | None = None) -> Path:
         """Returns a model file. `kind` is "float" or a format, with "+data" if it is calibrated."""
 
         def write(path: Path) -> None:
@@ -94,9 +94,10 @@ class Files:
                 return
             to, _, calibrated = kind.partition("+")
             data = self.calibration_text if calibrated else None
-            roundel.quantize(self.circle("float"), data, to=to).save(path)
+            roundel.quantize(self.circle("float"), data, to=to, kv_cache=kv_cache).save(path)
 
-        return self._cached_file(f"{kind}.circle", write, ours=True)
+        name = f"{kind}-{kv_cache}-cache" if kv_cache else kind
+        return self._cached_file(f"{name}.circle", write, ours=True)
 
     def gguf(self, kind: str) -> Path:
         def write(path: Path) -> None:

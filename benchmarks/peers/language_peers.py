@@ -132,17 +132,18 @@ def quantize_gguf(source: str, path: str, kind: str) -> None:
 
 
 class _Llama:
-    """llama.cpp through its C interface, on one thread."""
+    """llama.cpp through its C interface."""
 
-    def __init__(self, path: str, flash: bool) -> None:
+    def __init__(self, path: str, flash: bool, threads: int = 1, context: int = _CONTEXT) -> None:
         import llama_cpp
 
         self.api = api = llama_cpp
         api.llama_backend_init()
         model = api.llama_model_load_from_file(path.encode(), api.llama_model_default_params())
         options = api.llama_context_default_params()
-        options.n_ctx = options.n_batch = options.n_ubatch = _CONTEXT
-        options.n_threads = options.n_threads_batch = 1
+        options.n_ctx = options.n_batch = context
+        options.n_ubatch = _CONTEXT
+        options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = int(flash)
         self.context = api.llama_init_from_model(model, options)
         self.vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
@@ -185,6 +186,16 @@ def llama_rates(path: str, flash: bool, prompt: list[int], reply: list[int]) -> 
     llama = _opened(path, flash)
     llama.clear()
     return [len(prompt) / llama.seconds([prompt]), len(reply) / llama.seconds([[t] for t in reply])]
+
+
+def llama_seconds(path: str, flash: bool, threads: int, runs: list[list[int]]) -> list[float]:
+    """Returns the time of each run of one text, after a warm-up."""
+    llama = _Llama(path, flash, threads, sum(map(len, runs)))
+    llama.seconds(runs[:2])
+    llama.clear()
+    seconds = [llama.seconds([run]) for run in runs]
+    llama.api.llama_free(llama.context)
+    return seconds
 
 
 def llama_perplexity(path: str, windows: list[list[list[int]]]) -> float:

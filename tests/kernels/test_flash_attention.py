@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from roundel.compiler.pipeline import compile_declared
-from roundel.ir import DType, Symbol
+from roundel.ir import DType, Symbol, Tensor
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
 from roundel.quantization.dynamic.attention import find_attentions, with_int8_attention
@@ -116,3 +116,16 @@ def test_an_exported_encoder_becomes_one_int8_step_that_litert_runs_too(dynamic)
     assert_agree(litert_reference(quantized, inputs, "AUTO"), expected, tolerance=0.005)
     assert_agree(Session(quantized).run(*inputs), expected, tolerance=INT8_TOLERANCE)
     assert_agree(expected, interpret(model, inputs), tolerance=0.05)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_parts_of_a_joint_projection_are_read_where_they_are(int8):
+    s = Sketch(dtype=F32)
+    joint = s.add("TRANSPOSE", s.operand([40, 3, 2, 8]), np.int32([1, 2, 0, 3]))
+    parts = [Tensor(name, F32, ()) for name in "qkv"]
+    q, k, v = s.add_all("SPLIT", [np.array(0, np.int32), joint], parts, num_splits=3)
+    scores = s.add("BATCH_MATMUL", q, k, adjoint_rhs=True)
+    model, inputs = s.case(s.add("BATCH_MATMUL", s.add("SOFTMAX", scores, beta=0.1), v))
+    model, tolerance = (in_int8(model), INT8_TOLERANCE) if int8 else (model, 1e-5)
+    assert steps_of(model) == ["FUSED_ATTENTION"]
+    assert_agree(Session(model).run(*inputs), interpret(model, inputs), tolerance=tolerance)

@@ -33,11 +33,20 @@ VARIANTS = {
     },
     "mistral, float16, linear": {
         "model_type": "mistral",
+        "sliding_window": 5,
         "dtype": np.float16,
         "rope_scaling": {"rope_type": "linear", "factor": 4},
     },
     "qwen2, odd sizes": {"model_type": "qwen2", "hidden_size": 40, "num_key_value_heads": 4},
-    "qwen3": {"model_type": "qwen3", "head_dim": 24, "num_key_value_heads": 1},
+    "qwen3, with a window in its second layer": {
+        "model_type": "qwen3",
+        "head_dim": 24,
+        "num_key_value_heads": 1,
+        "num_hidden_layers": 2,
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "max_window_layers": 1,
+    },
 }
 
 
@@ -118,7 +127,7 @@ def test_settings_are_found_wherever_checkpoints_keep_them(tmp_path):
     small(tmp_path, template=listed, model_type="mistral", sliding_window=24)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [3, 4]}', "utf-8-sig")
     found = language()
-    assert (found.chat_template, found.stop_tokens, found.context) == ("listed", (3, 4, END), 24)
+    assert (found.chat_template, found.stop_tokens, found.context) == ("listed", (3, 4, END), 160)
     (tmp_path / "chat_template.jinja").write_text("its own file")
     assert language().chat_template == "its own file"
 
@@ -181,12 +190,10 @@ def test_integer_weights_are_refused(tmp_path):
 
 
 def test_a_context_that_cannot_be_honoured_is_refused(tmp_path, llama, model):
-    small(tmp_path / "mistral", model_type="mistral", sliding_window=24)
     model.save(tmp_path / "llama.circle")
     for source, context, message in [
         (llama.folder, 161, "made for at most 160"),
         (llama.folder, 0, "from 1 up"),
-        (tmp_path / "mistral", 25, "sliding attention is not supported.*24"),
         (tmp_path / "llama.circle", 8, "when a checkpoint is converted"),
     ]:
         with pytest.raises(roundel.OptionError, match=message):

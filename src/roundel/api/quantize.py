@@ -10,7 +10,7 @@ from roundel.data import Description, for_model
 from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.llm.metadata import is_language_model
-from roundel.llm.quantizing import TextWorkload, refuse_text
+from roundel.llm.quantizing import refuse_text, workload_for
 from roundel.progress import Progress
 from roundel.quantization import pipeline
 from roundel.quantization.calibration.collect import Calibration
@@ -59,6 +59,7 @@ def quantize(
     bits: float | None = None,
     head_bits: float | None = None,
     group: int | None = None,
+    kv_cache: str | None = None,
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Model:
@@ -95,8 +96,12 @@ def quantize(
             remedy="choose its format with --to: q4_0, q8_0, or bcq1 to bcq4",
         )
     data = for_model(data, Description(original), "incidental")
+    if kv_cache is not None and not (request and is_language):
+        raise OptionError(
+            "the option `kv cache` is only for a language model in q4_0, q8_0 or a binary code"
+        )
     if request:
-        workload = TextWorkload if is_language else Workload
+        workload = workload_for(original, kv_cache) if is_language else Workload
         return _QuantizedModel(
             encode(original, data, request, executor, progress, workload_type=workload)
         )

@@ -125,6 +125,10 @@ def quantize(
         int | None,
         option("--group", "N", "For BCQ: the maximum number of columns that share scales."),
     ] = None,
+    kv_cache: Annotated[
+        str | None,
+        option("--kv-cache", "TYPE", "For a language model: int8 (the default) or float32."),
+    ] = None,
     save_config: Annotated[
         Path | None, option("--save-config", "FILE", "Write the layers' types, for --config.")
     ] = None,
@@ -218,6 +222,7 @@ def quantize(
                 bits=bits,
                 head_bits=head_bits,
                 group=group,
+                kv_cache=kv_cache,
                 **calibration,
             )
         quantized.save(output, weights=True)

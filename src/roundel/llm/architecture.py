@@ -13,6 +13,8 @@ from roundel.options import whole_number
 DEFAULT_CONTEXT = 8192
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 4096
+#: Unless a Qwen says otherwise, its first layers have no sliding window.
+_QWEN_FULL_LAYERS = 28
 #: The model types, each with what `transformers` assumes for entries that a file leaves out.
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
@@ -32,6 +34,8 @@ class Architecture:
     kv_heads: int
     head_size: int
     context: int
+    #: For each layer with a sliding window, how many tokens a token sees, itself included.
+    windows: tuple[int | None, ...]
     epsilon: float
     #: The RoPE frequencies in radians per position, one for each pair of values in a head.
     frequencies: Array
@@ -67,7 +71,8 @@ def read_architecture(config: JsonSettings, context: int | None = None) -> Archi
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        context=_context(config, family, context),
+        context=_context(config, context),
+        windows=_windows(config, family),
         epsilon=config.positive("rms_norm_eps", 1e-6),
         frequencies=_frequencies(config, head_size),
         biased=_biased(config, family),
@@ -112,24 +117,34 @@ def _refuse_options(config: JsonSettings) -> None:
                 )
 
 
-def _context(config: JsonSettings, family: str, requested: int | None) -> int:
-    longest, reason = config.count("max_position_embeddings"), "the model is made for"
-    has_sliding_window = family == "mistral" or (
-        family != "llama" and config.flag("use_sliding_window")
-    )
-    if (
-        has_sliding_window
-        and config.get("sliding_window")
-        and config.count("sliding_window") < longest
-    ):
-        longest = config.count("sliding_window")
-        reason = "sliding attention is not supported, and the model's window holds"
+def _context(config: JsonSettings, requested: int | None) -> int:
+    longest = config.count("max_position_embeddings")
     if requested is None:
         return min(longest, DEFAULT_CONTEXT)
     requested = whole_number("the context", requested, 1)
     if requested > longest:
-        raise OptionError(f"the context is {requested}, but {reason} at most {longest} tokens")
+        raise OptionError(
+            f"the context is {requested}, but the model is made for at most {longest} tokens"
+        )
     return requested
+
+
+def _windows(config: JsonSettings, family: str) -> tuple[int | None, ...]:
+    layers = config.count("num_hidden_layers")
+    slides = family == "mistral" or (family != "llama" and config.flag("use_sliding_window"))
+    if not (slides and config.get("sliding_window")):
+        return (None,) * layers
+    window = config.count("sliding_window")
+    if family == "mistral":
+        return (window,) * layers
+    if (kinds := config.get("layer_types")) is None:
+        is_zero = config.get("max_window_layers") == 0
+        full_layers = 0 if is_zero else config.count("max_window_layers", _QWEN_FULL_LAYERS)
+        return tuple(None if number < full_layers else window for number in range(layers))
+    known = ("full_attention", "sliding_attention")
+    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
+        config.reject("layer_types", f"a list of {' or '.join(known)} for each layer")
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
 def _biased(config: JsonSettings, family: str) -> frozenset[str]:

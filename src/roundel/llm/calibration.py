@@ -15,6 +15,7 @@ from roundel.evaluation.probe import ActivationProbe
 from roundel.formats.arrays import SUFFIXES
 from roundel.ir import Array, Model, Tensor
 from roundel.llm.chat import render_chat
+from roundel.llm.kv_cache import has_int8_cache
 from roundel.llm.metadata import LanguageMetadata
 from roundel.llm.text import model_inputs, text_windows
 from roundel.llm.tokenizer import Tokenizer
@@ -93,6 +94,8 @@ class TextCalibration:
 
 def _with_context(model: Model, old: int, new: int) -> Model:
     """Resizes the KV caches and causal mask of a graph in the form that `llm.graph` builds."""
+    if has_int8_cache(model):
+        return model
     changed: dict[Tensor, Tensor] = {}
     caches: set[Tensor] = set()
     for node in model.main.nodes:

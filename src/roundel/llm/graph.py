@@ -44,14 +44,20 @@ class _Decoder:
         column = self.reshape(positions, [-1, 1], "position_column")
         #: [tokens, context]: a token may attend to the cache rows up to its own position.
         self.causal_mask = self.add("LESS_EQUAL", rows, column, dtype=DType.BOOL, name="allowed")
+        #: For each sliding window that can hide a row, the rows that are recent enough.
+        self.window_masks = {
+            window: self.window_mask(rows, column, window)
+            for window in dict.fromkeys(architecture.windows)
+            if window and window < architecture.context
+        }
         self.mask_value = Tensor.constant("barred", np.array(-np.inf, np.float32))
 
     def graph(self) -> Graph:
         sizes = self.sizes
         table = self.weight("model.embed_tokens.weight", sizes.vocabulary, sizes.hidden_size)
         x = self.add("GATHER", table, self.tokens, name="embedded")
-        for number in range(sizes.layers):
-            x = self.layer(x, f"model.layers.{number}")
+        for number, window in enumerate(sizes.windows):
+            x = self.layer(x, f"model.layers.{number}", window)
         x = self.norm(self.add("GATHER", x, self.wanted, axis=1, name="wanted_rows"), "model.norm")
         head = self.head(table)
         return self.builder.graph(
@@ -82,8 +88,13 @@ class _Decoder:
         pieces = self.int32s([0, 0]), first, self.int32s([0])
         return self.add("CONCATENATION", *pieces, axis=0, name="cache_start")
 
-    def layer(self, x: Tensor, name: str) -> Tensor:
-        attended = self.attention(self.norm(x, f"{name}.input_layernorm"), f"{name}.self_attn")
+    def window_mask(self, rows: Tensor, positions: Tensor, window: int) -> Tensor:
+        oldest = self.add("SUB", positions, self.int32s([window - 1]), name=f"oldest_of_{window}")
+        return self.add("GREATER_EQUAL", rows, oldest, dtype=DType.BOOL, name=f"within_{window}")
+
+    def layer(self, x: Tensor, name: str, window: int | None) -> Tensor:
+        normalized = self.norm(x, f"{name}.input_layernorm")
+        attended = self.attention(normalized, f"{name}.self_attn", window)
         x = self.add("ADD", x, attended, name=f"{name}.attended")
         mlp_output = self.feed_forward(
             self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp"
@@ -99,7 +110,7 @@ class _Decoder:
         gated = self.add("MUL", silu, up, name=f"{name}.gated")
         return self.project(gated, f"{name}.down_proj", self.sizes.hidden_size)
 
-    def attention(self, x: Tensor, name: str) -> Tensor:
+    def attention(self, x: Tensor, name: str, window: int | None) -> Tensor:
         """Adds causal grouped-query attention over the layer's KV caches."""
         heads, kv_heads, size = self.sizes.heads, self.sizes.kv_heads, self.sizes.head_size
         queries = self.apply_rope(self.project_heads(x, f"{name}.q", heads), f"{name}.q")
@@ -115,6 +126,9 @@ class _Decoder:
         scores = self.add("BATCH_MATMUL", queries, keys, adjoint_rhs=True, name=f"{name}.scores")
         choices = self.causal_mask, scores, self.mask_value
         masked = self.add("SELECT_V2", *choices, dtype=DType.FLOAT32, name=f"{name}.masked")
+        if window in self.window_masks:
+            choices = self.window_masks[window], masked, self.mask_value
+            masked = self.add("SELECT_V2", *choices, dtype=DType.FLOAT32, name=f"{name}.windowed")
         probabilities = self.add("SOFTMAX", masked, beta=size**-0.5, name=f"{name}.shares")
         weighted = self.add("BATCH_MATMUL", probabilities, values, name=f"{name}.mixed")
         weighted = self.reshape(weighted, [1, heads, -1, size], f"{name}.mixed_by_head")

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from roundel.data import Data
 from roundel.errors import OptionError
 from roundel.ir import Model
 from roundel.llm.calibration import EVALUATION_WINDOWS, WINDOW, TextCalibration, text_files
+from roundel.llm.kv_cache import has_int8_cache, with_int8_kv_cache
+from roundel.llm.kv_cache_accuracy import sensitive_layers
 from roundel.llm.predictor import Predictor
 from roundel.llm.scoring import TextComparison, compare_text
+from roundel.options import one_of
 from roundel.progress import Progress
 from roundel.quantization.weight_only.matrices import Matrix
 from roundel.quantization.weight_only.workload import CalibrationSet, WeightOnlyResult, Workload
@@ -67,6 +70,33 @@ class TextWorkload(Workload):
             before, after, paths[0], window=window, limit=EVALUATION_WINDOWS, progress=progress
         )
         return PerplexityResult(**vars(result), text=comparison)
+
+
+class Int8CacheWorkload(TextWorkload):
+    """Gives the result an int8 KV cache in the layers that can bear one, and then measures it."""
+
+    def measure(
+        self,
+        result: WeightOnlyResult,
+        original: Model,
+        executor: Executor | None,
+        progress: Progress,
+    ) -> WeightOnlyResult:
+        result = replace(
+            result, model=with_int8_kv_cache(result.model, sensitive_layers(result.model))
+        )
+        return super().measure(result, original, executor, progress)
+
+
+def workload_for(model: Model, kv_cache: str | None) -> type[Workload]:
+    """Returns the workload for encoding a language model with this type of KV cache."""
+    if one_of("the KV cache's type", kv_cache or "int8", ("int8", "float32")) == "int8":
+        return Int8CacheWorkload
+    if has_int8_cache(model):
+        raise OptionError(
+            "the model's KV cache is already int8", remedy="quantize the float model instead"
+        )
+    return TextWorkload
 
 
 def refuse_text(data: object, to: str) -> None:

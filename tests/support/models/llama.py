@@ -154,11 +154,18 @@ class TinyLlama:
         turned = pairs * np.exp(1j * angles)[:, None]
         return np.concatenate([turned.real, turned.imag], axis=-1)
 
+    def _window(self, layer, tokens):
+        slides = self.config["model_type"] == "mistral" or (
+            self.config.get("use_sliding_window") and layer >= self.config["max_window_layers"]
+        )
+        return self.config.get("sliding_window", tokens) if slides else tokens
+
     def _attention(self, x, name):
         q, k, v = (self._heads(x, f"{name}.{letter}", letter != "v") for letter in "qkv")
         group, mixed = q.shape[1] // k.shape[1], []
         for head in range(q.shape[1]):
             shares = np.tril(np.exp(q[:, head] @ k[:, head // group].T / np.sqrt(q.shape[2])))
+            shares = np.triu(shares, 1 - self._window(int(name.split(".")[2]), len(x)))
             mixed.append(shares / shares.sum(axis=1, keepdims=True) @ v[:, head // group])
         return self._linear(np.concatenate(mixed, axis=1), f"{name}.o_proj")
 

@@ -10,6 +10,7 @@ from roundel.compiler.patterns.bcq_matmul import FusedBcqMatmul
 from roundel.compiler.patterns.filter_gradient import FilterGradient
 from roundel.compiler.patterns.gated_map import GatedMap
 from roundel.compiler.patterns.in_place_update import fuse_in_place_update
+from roundel.compiler.patterns.int8_cache import fuse_int8_cache_update
 from roundel.compiler.patterns.lookup_table import FusedLookupTable
 from roundel.compiler.patterns.operator_graph import OperatorGraph
 from roundel.compiler.patterns.tied_embedding import fuse_tied_embedding
@@ -20,6 +21,7 @@ from roundel.ops import Operator, bind
 
 _FINDERS = (
     fuse_in_place_update,
+    fuse_int8_cache_update,
     FusedAttention.fuse_at,
     FusedBcqMatmul.fuse_at,
     FilterGradient.fuse_at,

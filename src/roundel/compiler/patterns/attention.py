@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roundel.compiler.patterns.attention_operands import Operand, find_operand
+from roundel.compiler.patterns.int8_cache import find_int8_cache
 from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import is_static
 from roundel.kernels.arithmetic.formulas import multiply
+from roundel.kernels.attention.int8_rows import Int8Rows
 from roundel.kernels.attention.plan import Scoring, flash_attention, quantize_rows
 from roundel.kernels.attention.visibility import KeyLimits
 from roundel.kernels.expression import RESULT, Expression
@@ -70,8 +72,13 @@ class AttentionParts(NamedTuple):
 
     def operands(self, dataflow: OperatorGraph) -> list[Operand]:
         """Returns the queries, keys and values, which are int8 only if all three are."""
-        int8 = self._operands(dataflow, as_int8=True)
-        return int8 if all(x.is_int8 for x in int8) else self._operands(dataflow, as_int8=False)
+        queries, keys, values = self._operands(dataflow, as_int8=True)
+        if queries.is_int8 and not (keys.is_int8 or values.is_int8):
+            keys = _in_int8_cache(keys, not self.first.adjoint_rhs, dataflow, are_keys=True)
+            values = _in_int8_cache(values, self.second.adjoint_rhs, dataflow, are_keys=False)
+        if queries.is_int8 and keys.is_int8 and values.is_int8:
+            return [queries, keys, values]
+        return self._operands(dataflow, as_int8=False)
 
     def _operands(self, dataflow: OperatorGraph, *, as_int8: bool) -> list[Operand]:
         first, second = self.first, self.second
@@ -93,6 +100,14 @@ class AttentionParts(NamedTuple):
             if keys.repeats == values.repeats and len(heads) == 1:
                 break
         return [find(first.lhs, first.adjoint_lhs, scaled=True, repeated=False), keys, values]
+
+
+def _in_int8_cache(
+    operand: Operand, is_adjoint: bool, dataflow: OperatorGraph, *, are_keys: bool
+) -> Operand:
+    view = operand.source.view
+    cache = find_int8_cache(view.adjoint() if is_adjoint else view, dataflow, are_keys=are_keys)
+    return operand._replace(is_int8=True, cache=cache) if cache else operand
 
 
 def match_attention(softmax: Operator, dataflow: OperatorGraph) -> AttentionParts | None:
@@ -117,14 +132,13 @@ class FusedAttention(FusedOp):
         self.zeroes_nans = bool(nan_guard)
         self.first, self.second, self.beta = first, second, softmax.beta
         self.scoring, self.first_key, self.last_key = _without_key_limits(scoring, dataflow)
-        queries, keys, values = parts.operands(dataflow)
-        self.is_int8, self.centers_keys = keys.is_int8, keys.is_centered
+        queries, keys, _ = self.qkv = parts.operands(dataflow)
         self.scale, self.repeats = queries.scale * keys.scale, keys.repeats
-        self.sources = [operand.source for operand in (queries, keys, values)]
+        sources = [alias.tensor for x in self.qkv for alias in x.cache or [x.source]]
         self.result = dataflow.destination(second.output)
         inner = {op.output for op in (first, *scoring)}
         masks = [t for op in self.scoring for t in op.node.operands if t not in inner]
-        inputs = [*(s.tensor for s in self.sources), *masks, self.first_key, self.last_key]
+        inputs = [*sources, *masks, self.first_key, self.last_key]
         fused = [first, *scoring, *nan_guard, second, *self.result.steps]
         super().__init__(softmax, fused, inputs, (self.result.tensor,))
 
@@ -220,7 +234,6 @@ def _additive_mask(op: FusedAttention, context: LoweringContext) -> View | None:
 
 @lowers(FusedAttention)
 def attention(op: FusedAttention, context: LoweringContext) -> list[Kernel]:
-    queries, keys, values = (source.at(context) for source in op.sources)
     score: Expression = RESULT
     beta, before = op.beta, op.first.output
     if not op.scoring:
@@ -237,13 +250,33 @@ def attention(op: FusedAttention, context: LoweringContext) -> list[Kernel]:
         beta,
         op.zeroes_nans,
     )
-    queries = queries.adjoint() if op.first.adjoint_lhs else queries
-    keys = keys if op.first.adjoint_rhs else keys.adjoint()
-    values = values.adjoint() if op.second.adjoint_rhs else values
-    rest = keys.shape[-2], op.result.at(context), scoring, op.repeats
-    if not op.is_int8:
-        return flash_attention(context.target, queries, (keys, values), *rest)
-    int8_keys, for_keys = quantize_rows(keys, are_keys=True, centered=op.centers_keys)
-    int8_values, for_values = quantize_rows(values, are_keys=False, centered=False)
-    attend = flash_attention(context.target, queries, (int8_keys, int8_values), *rest)
-    return [*for_keys, *for_values, *attend]
+
+    def rows(operand: Operand, is_adjoint: bool) -> View:
+        view = operand.source.at(context)
+        return view.adjoint() if is_adjoint else view
+
+    def int8_rows(operand: Operand, is_adjoint: bool, *, are_keys: bool) -> Int8Rows:
+        if operand.cache:
+            return operand.cache.at(context)
+        floats = rows(operand, is_adjoint)
+        stored, quantizing = quantize_rows(floats, are_keys=are_keys, centered=operand.is_centered)
+        kernels.extend(quantizing)
+        return stored
+
+    kernels: list[Kernel] = []
+    queries, keys, values = op.qkv
+    of_keys, of_values = (keys, not op.first.adjoint_rhs), (values, op.second.adjoint_rhs)
+    keys_and_values = (
+        (int8_rows(*of_keys, are_keys=True), int8_rows(*of_values, are_keys=False))
+        if keys.is_int8
+        else (rows(*of_keys), rows(*of_values))
+    )
+    return kernels + flash_attention(
+        context.target,
+        rows(queries, op.first.adjoint_lhs),
+        keys_and_values,
+        op.first.output.shape[-1],
+        op.result.at(context),
+        scoring,
+        op.repeats,
+    )

@@ -1,14 +1,16 @@
-"""Finds attention's queries, keys and values before they are scaled, transposed or repeated.
+"""Finds attention's queries, keys and values before they are split, scaled, transposed or repeated.
 
 The fused kernel reads them there, so that a KV cache is not copied on each decoding step.
 """
 
 from typing import NamedTuple
 
+from roundel.compiler.patterns.int8_cache import StoredRows
 from roundel.compiler.patterns.int8_rows import AlongAxis, before_centering, before_fake_quantizing
 from roundel.compiler.patterns.operator_graph import (
     Alias,
     OperatorGraph,
+    SplitPart,
     as_rearrangement,
     view_through,
 )
@@ -16,12 +18,15 @@ from roundel.ir import Tensor
 from roundel.kernels.view import View
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import Mul
+from roundel.ops.tensor.concat_split import SplitWithAxisInput
 from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
 from roundel.ops.tensor.tile_reverse import BroadcastTo
 from roundel.passes.engine.matcher import activation_of, scalar
 
 #: Scales beyond this range, or its inverse, may be all that keeps a product finite.
 _MAX_SCALE = 2.0**16
+
+_Steps = tuple[Transpose | Reshaping | SplitPart, ...]
 
 
 class Operand(NamedTuple):
@@ -33,6 +38,8 @@ class Operand(NamedTuple):
     #: Whether the source's rows are rounded to int8, and whether their mean is subtracted first.
     is_int8: bool = False
     is_centered: bool = False
+    #: The int8 KV cache that is read in place of the source.
+    cache: StoredRows | None = None
 
 
 def find_operand(
@@ -49,7 +56,7 @@ def find_operand(
     Given their axes, it also looks through rounding to int8, and a subtracted mean before that.
     """
     found = current = Operand(Alias(View.dense(tensor)))
-    steps: tuple[Transpose | Reshaping, ...] = ()
+    steps: _Steps = ()
 
     def along(axis: int | None, inner: AlongAxis | None) -> Tensor | None:
         fits = axis is not None and inner and inner.has_rows_of(view_through(tensor, steps), axis)
@@ -57,7 +64,7 @@ def find_operand(
 
     while True:
         op = dataflow.producer(tensor)
-        if (step := as_rearrangement(op)) is not None:
+        if (step := as_rearrangement(op) or _as_split_part(op, tensor)) is not None:
             tensor, steps = step.x, (step, *steps)
         elif scaled and (scaling := _as_scaling(op)):
             tensor, current = scaling[0], current._replace(scale=current.scale * scaling[1])
@@ -73,6 +80,16 @@ def find_operand(
             found = current._replace(source=Alias(view))
 
 
+def _as_split_part(op: Operator | None, part: Tensor) -> SplitPart | None:
+    """Matches the queries, keys or values of a joint projection."""
+    if not isinstance(op, SplitWithAxisInput) or not all(
+        t.is_constant for t in op.node.operands if t is not op.x
+    ):
+        return None
+    axis, earlier = op.split_axis, op.outputs[: op.outputs.index(part)]
+    return SplitPart(op.x, axis, sum(t.shape[axis] for t in earlier), part.shape[axis])
+
+
 def _as_scaling(op: Operator | None) -> tuple[Tensor, float] | None:
     if not isinstance(op, Mul) or activation_of(op):
         return None
@@ -85,7 +102,7 @@ def _as_scaling(op: Operator | None) -> tuple[Tensor, float] | None:
 
 def _before_repeating(
     op: BroadcastTo,
-    steps: tuple[Transpose | Reshaping, ...],
+    steps: _Steps,
     dataflow: OperatorGraph,
     after: Operand,
 ) -> Operand | None:

@@ -33,17 +33,11 @@ def fuse_in_place_update(op: Operator, dataflow: OperatorGraph) -> None:
     if found is None:
         return
     read = found.op("read", ReadVariable)
-    variable = read.variable
-    uses = [use for use in dataflow.consumers(variable) if use in dataflow.positions]
-    assign = next(iter(uses[uses.index(read) + 1 :]), None)
-    if not isinstance(assign, AssignVariable) or assign.value is not op.output:
+    variable, assign = read.variable, next_assignment(read, dataflow)
+    if assign is None or assign.value is not op.output:
         return
-    between = dataflow.operators[dataflow.positions[read] : dataflow.positions[assign]]
-    subgraph_touches_state = any(
-        other.node.subgraphs and other.node.touches_state for other in between
-    )
     converts = any(op.converts(source, op.output) for source in op.sources)
-    if subgraph_touches_state or converts or variable.shape != op.output.shape:
+    if converts or variable.shape != op.output.shape:
         return
     update = UpdateVariable(op, [read, assign], [variable, op.update, op.start], ())
     if dataflow.has_one_use(op.output):
@@ -52,3 +46,13 @@ def fuse_in_place_update(op: Operator, dataflow: OperatorGraph) -> None:
         # Other consumers of the updated value, such as attention, read it from the variable.
         read_again = bind(make_node(read.name, [variable], op.output))
         dataflow.replace(update.parts, op, update, read_again)
+
+
+def next_assignment(read: ReadVariable, dataflow: OperatorGraph) -> AssignVariable | None:
+    """Returns the variable's next use, if that assigns it and no subgraph may use it before."""
+    uses = [use for use in dataflow.consumers(read.variable) if use in dataflow.positions]
+    assign = next(iter(uses[uses.index(read) + 1 :]), None)
+    if not isinstance(assign, AssignVariable):
+        return None
+    between = dataflow.operators[dataflow.positions[read] : dataflow.positions[assign]]
+    return None if any(op.node.subgraphs and op.node.touches_state for op in between) else assign

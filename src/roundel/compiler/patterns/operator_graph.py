@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.ir import Node, Tensor
+from roundel.ir import Dim, Node, Tensor
 from roundel.ir.analysis import UseDef, live_nodes
 from roundel.kernels.lowering.registry import LoweringContext
 from roundel.kernels.view import NeedsStaticShapeError, View
@@ -42,7 +42,18 @@ class Alias(NamedTuple):
         return self.view.buffer
 
     def at(self, context: LoweringContext) -> View:
-        return context.view(self.tensor).restrided(self.view.shape, self.view.strides)
+        return context.view(self.tensor).restrided(
+            self.view.shape, self.view.strides, self.view.offset
+        )
+
+
+class SplitPart(NamedTuple):
+    """One output of a SPLIT, as a slice of its input."""
+
+    x: Tensor
+    axis: int
+    start: Dim
+    length: Dim
 
 
 class OperatorGraph:
@@ -127,7 +138,7 @@ def as_rearrangement(op: Operator | None) -> Transpose | Reshaping | None:
 
 
 def view_through(
-    tensor: Tensor, steps: Sequence[Transpose | Reshaping], *, backward: bool = False
+    tensor: Tensor, steps: Sequence[Transpose | Reshaping | SplitPart], *, backward: bool = False
 ) -> View | None:
     """Returns the tensor after the steps, or with them undone, if strides can express that."""
     view = View.dense(tensor)
@@ -135,6 +146,8 @@ def view_through(
         for op in steps:
             if isinstance(op, Transpose):
                 view = view.transposed(np.argsort(op.order).tolist() if backward else op.order)
+            elif isinstance(op, SplitPart):
+                view = view.sliced(op.axis, op.start, op.length)
             else:
                 view = view.reshaped((op.x if backward else op.output).shape)
     except NeedsStaticShapeError:

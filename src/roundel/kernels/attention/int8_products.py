@@ -8,7 +8,7 @@ probabilities of a long row survive beside a large one elsewhere.
 from dataclasses import dataclass
 from functools import partial
 
-from roundel.kernels.attention.blocks import KeyBlock, QueryBlock, lane_numbers, round_up
+from roundel.kernels.attention.blocks import KEY_BLOCK, KeyBlock, QueryBlock, lane_numbers, round_up
 from roundel.kernels.attention.int8_rows import Int8Rows, quantized, row_scale, row_vectors
 from roundel.kernels.attention.microkernel import (
     DOT_DEPTH,
@@ -81,6 +81,7 @@ class Int8Products(Products):
     def score(self, queries: QueryBlock, keys: KeyBlock, packed: PackedKeys) -> None:
         builder, head, lanes = queries.builder, queries.head, queries.builder.isa.lanes
         steps, stride = round_up(self.depth, DOT_DEPTH) // DOT_DEPTH, KEY_PANEL * DOT_DEPTH
+        ahead = KEY_BLOCK * steps * DOT_DEPTH
         for starts in key_tiles(builder, keys):
             columns = [Columns(self.keys.key(builder, head, keys.start + s), lanes) for s in starts]
             key_scales = builder.pointer(self.keys.scales, [*head, 0, keys.start + starts[0]])
@@ -94,7 +95,7 @@ class Int8Products(Products):
                         self.scores,
                     )
                 )
-                tile = multiply_tile(builder, left, columns, steps, stride, sums)
+                tile = multiply_tile(builder, left, columns, steps, stride, sums, ahead)
                 for row, scale, vectors in zip(scores, scales, tile, strict=True):
                     place, query_scale = row + starts[0], scale.load()
                     for n, vector in enumerate(vectors):
@@ -125,7 +126,10 @@ class Int8Products(Products):
         for column, columns in value_tiles(builder, softmax.width, address):
             for top, height in row_tiles(builder, queries.length):
                 left = tile_rows(builder, self.weights, top, height)
-                for n, sums in enumerate(multiply_tile(builder, left, columns, steps, stride)):
+                tile = multiply_tile(
+                    builder, left, columns, steps, stride, prefetch=KEY_BLOCK * softmax.width
+                )
+                for n, sums in enumerate(tile):
                     scale = builder.pointer(self.weight_scales, [top + n]).load()
                     softmax.merge_outputs(
                         builder, top + n, column, [s.to(F32) * scale for s in sums]

@@ -5,6 +5,7 @@ The layouts are the same for every instruction set, so a model's KV cache can be
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product
@@ -21,6 +22,47 @@ from roundel.ops.numerics.hybrid import INT8_PEAK, KEY_PANEL, MIN_ROW_PEAK
 RowVectors = Callable[[], Iterator[tuple[Index, int, Value]]]
 
 
+def _matrix(room: Dim, depth: int, are_keys: bool) -> tuple[Dim, int]:
+    if are_keys:
+        return room // KEY_PANEL, round_up(depth, DOT_DEPTH) * KEY_PANEL
+    return room // DOT_DEPTH, depth * DOT_DEPTH
+
+
+class CacheLayout(NamedTuple):
+    """The codes of an `Int8Rows` as a graph declares them: [head, key, depth], transposed."""
+
+    heads: int
+    room: int
+    depth: int
+    are_keys: bool
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the keys fill their panels, and the depth its K steps."""
+        return self.room % KEY_PANEL == self.depth % DOT_DEPTH == 0
+
+    @property
+    def split_shape(self) -> tuple[int, ...]:
+        """[head, key, depth] with its axes divided, before they are transposed."""
+        if self.are_keys:
+            return self.heads, self.room // KEY_PANEL, KEY_PANEL, self.depth // DOT_DEPTH, DOT_DEPTH
+        return self.heads, self.room // DOT_DEPTH, DOT_DEPTH, self.depth
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The transposition, which is its own inverse."""
+        return (0, 1, 3, 2, 4) if self.are_keys else (0, 1, 3, 2)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.split_shape[axis] for axis in self.order)
+
+    @property
+    def matrix(self) -> tuple[Dim, int]:
+        """One head's codes, as `Int8Rows` views them."""
+        return _matrix(self.room, self.depth, self.are_keys)
+
+
 @dataclass(frozen=True)
 class Int8Rows:
     """Keys or values, each of which is its codes times its scale."""
@@ -34,11 +76,8 @@ class Int8Rows:
     @classmethod
     def scratch(cls, rows: View, *, are_keys: bool) -> "Int8Rows":
         *head, count, depth = rows.shape
-        room, depth = round_up(count, KEY_PANEL), require_static(depth)
-        if are_keys:
-            matrix = room // KEY_PANEL, round_up(depth, DOT_DEPTH) * KEY_PANEL
-        else:
-            matrix = room // DOT_DEPTH, depth * DOT_DEPTH
+        room = round_up(count, KEY_PANEL)
+        matrix = _matrix(room, require_static(depth), are_keys)
         codes = View.scratch(DType.INT8, (*head, *matrix))
         return cls(codes, View.scratch(DType.FLOAT32, (*head, 1, room)))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from roundel.ir import DType
 from roundel.kernels.kernel import KernelBuilder
-from roundel.kernels.view import UNSIGNED_OFFSET, View
+from roundel.kernels.view import CACHE_LINE, UNSIGNED_OFFSET, View
 from roundel.lang import F32, I8, I16, I32, U8, Index, Pointer, Value
 from roundel.lang.targets import Isa
 
@@ -62,10 +62,12 @@ def multiply_tile(
     steps: Index,
     stride: Index,
     row_sums: Sequence[Pointer] = (),
+    prefetch: Index | None = None,
 ) -> list[list[Value]]:
     """Returns the products, for each row and vector of columns. `stride` leads to the next K step.
 
     Signed rows of integers come with their sums, as x86 multiplies them only by unsigned bytes.
+    `prefetch` is the distance in bytes to the columns that the next block of keys reads.
     """
     isa, is_float = builder.isa, rows[0].element == F32
     zeros = builder.constant((F32 if is_float else I32).of(isa.lanes), 0)
@@ -90,6 +92,10 @@ def multiply_tile(
         shared = [load(row + first * depth, count * depth) for row in rows] if count > 1 else []
         for lane in range(count):
             offset = (first + lane) * stride
+            # Few rows make a decoding step, whose columns come from memory.
+            if prefetch is not None and len(rows) < register_tile(isa)[0] and isa.lanes > 1:
+                for column in columns[:: CACHE_LINE // (isa.lanes * I32.bytes)]:
+                    (column.start + offset).prefetch(prefetch)
             rights = [_right_operands(isa, c.start + offset, c.length, rows[0]) for c in columns]
             for number, row_accumulators in enumerate(accumulators):
                 if shared:

@@ -64,10 +64,10 @@ def with_int8_attention(graph: Graph, names: Collection[str] | None = None) -> G
             # The axis of the right operand that is contracted, and its other one.
             inner, outer = (-1, -2) if op.adjoint_rhs else (-2, -1)
             if node in scores:
-                lhs = _fake_quantized(lhs, -2 if op.adjoint_lhs else -1)
-                rhs = _fake_quantized(rhs - rhs.mean(outer, keepdims=True), inner)
+                lhs = fake_quantized(lhs, -2 if op.adjoint_lhs else -1)
+                rhs = fake_quantized(rhs - rhs.mean(outer, keepdims=True), inner)
             else:
-                rhs = _fake_quantized(rhs, outer)
+                rhs = fake_quantized(rhs, outer)
             builder.add_unchecked(replace(node, inputs=(lhs.tensor, rhs.tensor)))
         else:
             builder.nodes.append(node)
@@ -84,6 +84,6 @@ def row_codes(x: Value, axis: int = -1) -> tuple[Value, Value]:
     return (x / scales).apply("ROUND"), scales
 
 
-def _fake_quantized(x: Value, axis: int) -> Value:
+def fake_quantized(x: Value, axis: int) -> Value:
     codes, scales = row_codes(x, axis)
     return codes * scales

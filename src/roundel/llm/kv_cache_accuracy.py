@@ -1,0 +1,52 @@
+"""Finds the layers whose attention an int8 KV cache would harm.
+
+Some checkpoints have queries and keys with a few huge channels, often from a bias. One scale for a
+whole row then leaves too few levels for the channels that tell the keys apart.
+"""
+
+import numpy as np
+
+from roundel.evaluation.probe import ActivationProbe
+from roundel.ir import Array, Model
+from roundel.llm.calibration import TextCalibration
+from roundel.llm.kv_cache import cached_attentions
+from roundel.ops.numerics.hybrid import INT8_PEAK, MIN_ROW_PEAK
+
+#: The most that rounding may change a layer's probabilities, as a mean KL divergence in nats.
+MAX_DIVERGENCE = 0.002
+
+
+def sensitive_layers(model: Model) -> set[int]:
+    """Returns indices of `cached_attentions`, judged on one window of random tokens."""
+    if not cached_attentions(model.main):
+        return set()
+    text = TextCalibration(model)
+    layers = cached_attentions(text.model.main)
+    tensors = [t for x in layers for t in (x.scores.operands[0], x.key_update.operands[1])]
+    arrays = ActivationProbe(text.model, tensors).run(next(iter(text.synthetic_samples())))
+    return {
+        number
+        for number, layer in enumerate(layers)
+        if _divergence(arrays[2 * number], arrays[2 * number + 1], layer.beta) > MAX_DIVERGENCE
+    }
+
+
+def _divergence(queries: Array, keys: Array, beta: float) -> float:
+    """Queries are [1, head, group, token, depth], and keys lack the axis of the group."""
+    keys = keys[:, :, np.newaxis]
+    is_visible = np.tri(keys.shape[-2], dtype=bool)
+    exact, rounded = (
+        _log_softmax(np.where(is_visible, q @ k.mT * beta, -1e30))
+        for q, k in ((queries, keys), (_rounded(queries), _rounded(keys)))
+    )
+    return float((np.exp(exact) * (exact - rounded)).sum(axis=-1).mean())
+
+
+def _rounded(rows: Array) -> Array:
+    scales = np.maximum(np.abs(rows).max(axis=-1, keepdims=True), MIN_ROW_PEAK) / INT8_PEAK
+    return np.asarray(np.rint(rows / scales) * scales)
+
+
+def _log_softmax(scores: Array) -> Array:
+    shifted = scores - scores.max(axis=-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
