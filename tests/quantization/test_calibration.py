@@ -1,5 +1,8 @@
 """The ranges that each method finds, however many samples there are and wherever they run."""
 
+from functools import reduce
+from operator import add
+
 import numpy as np
 import pytest
 
@@ -177,3 +180,17 @@ def test_a_model_that_remembers_is_calibrated_and_evaluated_with_its_memory(to, 
     assert error < 0.05
     (measured,) = roundel.diff(model, quantized, stream, layers=False).outputs
     assert 10 ** (-measured.sqnr / 20) == pytest.approx(error, rel=0.01)
+
+
+@pytest.mark.parametrize("floor", [-np.inf, 0])
+def test_a_sampled_histogram_has_exact_tails(rng, floor):
+    values = np.maximum(rng.laplace(size=200_003), floor).astype(np.float32)
+    sampled = Histogram.of(values)
+    exact = reduce(add, map(Histogram.of, np.array_split(values, 10)))
+    assert sampled.counts.sum() == pytest.approx(values.size)
+
+    def beyond(histogram, bound):
+        return histogram.counts[np.abs(histogram.centres) > bound].sum()
+
+    assert beyond(sampled, 9) == beyond(exact, 9) > 5
+    assert beyond(sampled, 1) == pytest.approx(beyond(exact, 1), rel=0.1)

@@ -1,5 +1,7 @@
 """Equalization, GPTQ rounding and bias correction: each gains where it should."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,6 +11,7 @@ import roundel
 from roundel.api.model import ir_of
 from roundel.data import open_data
 from roundel.evaluation.probe import ActivationProbe
+from roundel.evaluation.replay import GraphRunner
 from roundel.evaluation.rewrite_record import RewriteRecord
 from roundel.evaluation.shared_probe import SharedProbe
 from roundel.quantization.calibration.im2col import Patches
@@ -206,3 +209,17 @@ def test_a_near_zero_filter_keeps_its_large_bias_through_every_refinement(to):
     result = roundel.quantize(model, normal(64, 16), to)
     assert relative_error(result, model, normal(20, 16, seed=2)) < 0.02
     assert ir_of(result).main.nodes[0].operands[1].is_quantized
+
+
+def test_quantizing_compiles_two_models_and_runs_each_sample_twice_in_float(monkeypatch):
+    runs = Counter()
+    run = GraphRunner.run
+
+    def counting(self, inputs, reservoirs):
+        runs[self] += 1
+        return run(self, inputs, reservoirs)
+
+    monkeypatch.setattr(GraphRunner, "run", counting)
+    roundel.quantize(perceptron(*random_layers(16, 12, 4)), normal(20, 16), "int8")
+    in_float, _ = runs.values()
+    assert in_float <= 40

@@ -17,6 +17,8 @@ from roundel.quantization.editing import input_named
 #: A wider layer is cut into blocks of about so many columns, whose errors do not make up for one
 #: another's. Its Hessian is then block-diagonal.
 _BLOCK_COLUMNS = 576
+#: Blocks of this size take a third of the time, and cost a convolution with 8-bit weights nothing.
+_SMALL_BLOCK_COLUMNS = 288
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,18 @@ class Patches:
     padding: Padding = Padding.VALID
     #: For a transposed convolution: the output pixels among which one input pixel's taps fall.
     spread: int = 1
+    max_columns: int = _BLOCK_COLUMNS
 
     @classmethod
-    def of(cls, node: Node, depth: int) -> "Patches":
+    def of(cls, node: Node, depth: int, *, small_blocks: bool = False) -> "Patches":
         """`depth` is the input's last dimension."""
         operator, weights = OPERATORS[node.op](node), input_named(node, "weights")
         assert weights is not None
         shape = weights.static_shape
         if isinstance(operator, Convolution):
             groups = depth if node.op == DepthwiseConv2D.name else depth // shape[3]
-            return cls(node.op, shape, groups, operator.window_axes, operator.padding)
+            columns = _SMALL_BLOCK_COLUMNS if small_blocks else _BLOCK_COLUMNS
+            return cls(node.op, shape, groups, operator.window_axes, operator.padding, 1, columns)
         if isinstance(operator, TransposedConvolution):
             return cls(node.op, shape, spread=operator.stride_h * operator.stride_w)
         return cls(node.op, shape)
@@ -65,8 +69,8 @@ class Patches:
     def _split(self) -> tuple[int, int, int]:
         """How many runs a row of weights has, their length, and the blocks that cut each."""
         columns = self.taps * self.channels
-        runs = self.taps if self.taps <= _BLOCK_COLUMNS else 1
-        return runs, columns // runs, ceil_div(columns, _BLOCK_COLUMNS)
+        runs = self.taps if self.taps <= self.max_columns else 1
+        return runs, columns // runs, ceil_div(columns, self.max_columns)
 
     @property
     def block_columns(self) -> int:

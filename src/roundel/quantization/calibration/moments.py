@@ -73,10 +73,12 @@ def measure_moments(
     data: Dataset,
     executor: Executor | None = None,
     progress: Progress | None = None,
+    *,
+    small_blocks: bool = False,
 ) -> dict[Tensor, Moments]:
     """Returns moments by the float layers' outputs, for those whose inputs the probe gives."""
     data = data.spread(MAX_MOMENT_SAMPLES)
-    job = MomentsJob(probe, layers, data.count or 1)
+    job = MomentsJob(probe, layers, data.count or 1, small_blocks=small_blocks)
     if not job.inputs:
         return {}
     return job.by_output(map_merge(job, add_each, data, executor, progress, probe.chunk_size))
@@ -85,8 +87,10 @@ def measure_moments(
 class MomentsJob:
     """Gives a chunk's moments. Layers that take the same patches of one input share theirs."""
 
-    def __init__(self, probe: Probe, layers: Iterable[Node], samples: int) -> None:
-        self.probe, self.samples = probe, samples
+    def __init__(
+        self, probe: Probe, layers: Iterable[Node], samples: int, *, small_blocks: bool
+    ) -> None:
+        self.probe, self.samples, self.small_blocks = probe, samples, small_blocks
         indices = {tensor: index for index, tensor in enumerate(probe.tensors)}
         sharing: dict[tuple[int, Patches], list[Node]] = {}
         for layer in layers:
@@ -129,7 +133,7 @@ class PatchSampler:
         for number, (index, layers) in enumerate(self._job.inputs):
             if (x := values[index]).size:
                 if number not in self._inputs:
-                    self._inputs[number] = _SampledInput(layers[0], x, self._job.samples)
+                    self._inputs[number] = _SampledInput(layers[0], x, self._job)
                 self._inputs[number].add(x, generator)
 
     def moments(self) -> list[Moments]:
@@ -142,9 +146,10 @@ class PatchSampler:
 
 
 class _SampledInput:
-    def __init__(self, layer: Node, first: Array, samples: int) -> None:
-        self._layout = layout = Patches.of(layer, first.shape[-1] if first.ndim else 1)
-        depth = layout.groups * layout.channels
+    def __init__(self, layer: Node, first: Array, job: MomentsJob) -> None:
+        last = first.shape[-1] if first.ndim else 1
+        self._layout = layout = Patches.of(layer, last, small_blocks=job.small_blocks)
+        depth, samples = layout.groups * layout.channels, job.samples
         affordable = _PATCH_VALUES // (depth * layout.taps)
         wanted = max(affordable, _PATCHES_PER_COLUMN * layout.block_columns, _MIN_PATCHES)
         self._patches_each = ceil_div(min(wanted, _MAX_PATCHES), samples)

@@ -82,9 +82,10 @@ class Quantizer:
         model, data, executor = self.model, self.data, self.executor
         layers, calibration = self._refined_layers(model), options.calibration
         self._observer: RangeObserver | None = None
+        has_int4 = self.scheme.to in ("w4", "w4a8") or any(o.weights for o in self.scheme.layers)
         has_ranges = not self.scheme.weights_only
         if has_ranges and layers and not options.is_one and data.counted() <= MAX_MOMENT_SAMPLES:
-            job = MomentsJob(probe, layers, data.counted())
+            job = MomentsJob(probe, layers, data.counted(), small_blocks=not has_int4)
             self._observer = RangeObserver(
                 model, data, calibration, executor, self._stages(0.2, 0.7), probe, job
             )
@@ -98,7 +99,9 @@ class Quantizer:
             self._observer = RangeObserver(
                 model, data, calibration, executor, self._stages(0.2, 0.5), own_probe
             )
-        self.moments = measure_moments(probe, layers, data, executor, self._stages(0.5, 0.7))
+        self.moments = measure_moments(
+            probe, layers, data, executor, self._stages(0.5, 0.7), small_blocks=not has_int4
+        )
 
     def build(self, scheme: Scheme) -> ConvertedModel:
         """Quantizes the model. `scheme` may differ from the quantizer's own in its layers."""
