@@ -59,10 +59,15 @@ def scaled_afterwards(b, x):
     return b.add("MUL", concatenated(b, x), np.float32([2, 2, 2, 2, 1, 1, 1]))
 
 
+def scaled_unevenly(b, x):
+    return b.add("MUL", b.add("LOGISTIC", dense(b, x, 7)), np.float32([640] * 4 + [1] * 3))
+
+
 @pytest.mark.parametrize(
     ("head", "options"),
     [
         *((head, {}) for head in (concatenated, assigned, masked_in, scaled_afterwards)),
+        (scaled_unevenly, {}),
         (concatenated, {"to": "int8", "output_type": "float32"}),
     ],
 )
@@ -97,6 +102,24 @@ def test_a_slightly_narrower_feature_is_not_requantized_for_a_join():
         return dense(b, b.add("CONCATENATION", shared, wider, axis=1), 6)
 
     assert not types(roundel.quantize(built(features), SAMPLES, optimize=False), "QUANTIZE")
+
+
+def test_an_input_stays_float_until_its_columns_are_normalized():
+    units = np.float32([1e4] * 2 + [1] * 6)
+    model = built(lambda b, x: dense(b, b.add("TANH", b.add("DIV", x, units)), 4))
+    quantized = roundel.quantize(model, [[x * units] for (x,) in SAMPLES])
+    graph = quantized._ir.main
+    assert (graph.inputs[0].dtype, graph.outputs[0].dtype) == (F32, I8)
+
+
+def test_scattered_values_do_not_swamp_those_that_they_are_added_to():
+    b = GraphBuilder()
+    x = b.input(F32, [1, 8])
+    boxes = b.add("RESHAPE", dense(b, x, 2, 900), int32s([2]))
+    boxes = b.add("SCATTER_ND", int32s([[0], [1]]), boxes, int32s([5]), dtype=F32)
+    model = roundel.Model(b.model(b.add("ADD", boxes, b.add("LOGISTIC", dense(b, x, 5)))))
+    quantized = roundel.quantize(model, [[x[:1]] for (x,) in SAMPLES])
+    assert "would share a scale" in reasons(quantized)["ADD"]
 
 
 def test_class_numbers_stay_whole():

@@ -7,6 +7,8 @@ dataflow analysis over the graph and its calibrated ranges, so nothing has to be
 from collections.abc import Iterable, Iterator, Sequence
 from math import log
 
+import numpy as np
+
 from roundel.evaluation.part_tracing import data_dependent, mapped_operand, moved_operands
 from roundel.evaluation.parts import UNLIKE
 from roundel.ir import DType, Graph, Node, Tensor
@@ -26,7 +28,9 @@ _UNLIKE_FEATURES = 32.0
 _WIDE_RATIO = 128.0
 #: A spectrum comes from at most this many products: pre-emphasis, a transform and a filter bank.
 _SPECTRUM_LAYERS = 3
+_FEW_FACTORS = 8
 _WHOLE = "it holds whole numbers, which must stay whole"
+_UNLIKE_COLUMNS = "columns of unlike ranges would share a scale"
 _ROUNDING = ("FLOOR", "CEIL", "ROUND", "FLOOR_DIV")
 _MAGNITUDES = ("ABS", "COMPLEX_ABS", "POW", "SQUARE")
 
@@ -58,6 +62,7 @@ class FloatRegions:
         if scheme.is_automatic:
             self._keep_decoding(self._results.intersection(joined))
             self._keep(self._whole_inputs(), _WHOLE)
+            self._keep(self._unnormalized_inputs(), _UNLIKE_COLUMNS)
             self._keep_spectra()
 
     def _sources_of(self, tensors: Iterable[Tensor]) -> set[Tensor]:
@@ -87,7 +92,13 @@ class FloatRegions:
 
     def _unlike(self, node: Node) -> str | None:
         """Describes the unlike ranges that the node joins, if it does."""
-        pieces = {tensor: self._range(tensor) for tensor in self._moved[node]}
+        # A norm's gains may be as unlike, but a hidden state is one quantity.
+        if _scales_unevenly(node) and node.outputs[0] in self._results and _has_few_factors(node):
+            return _UNLIKE_COLUMNS
+        producers = filter(None, map(self._use_def.producers.get, node.operands))
+        adds_scatter = node.op == "ADD" and any(other.op == "SCATTER_ND" for other in producers)
+        operands = floats_in(node.operands) if adds_scatter else self._moved[node]
+        pieces = {tensor: self._range(tensor) for tensor in operands}
         if len(pieces) < 2 or not all(map(is_usable, pieces.values())):
             return None
         widths = {tensor: high - low for tensor, (low, high) in pieces.items()}
@@ -100,6 +111,15 @@ class FloatRegions:
         return "values from {:.3g} to {:.3g} would share a scale with {:.3g} to {:.3g}".format(
             *pieces[narrow], *pieces[wide]
         )
+
+    def _unnormalized_inputs(self) -> set[Tensor]:
+        """Returns the tensors from an input to where its columns are brought to like ranges."""
+        found: set[Tensor] = set()
+        for node in filter(_scales_unevenly, self._graph.nodes):
+            sources = self._sources_of(self._carried[node]) & self._varying
+            if not sources.isdisjoint(self._graph.inputs):
+                found.update(sources)
+        return found
 
     def _range(self, tensor: Tensor) -> Range:
         if is_constant(tensor):
@@ -186,6 +206,18 @@ class FloatRegions:
 def _output_channels(node: Node) -> object:
     weights = input_named(node, "weights")
     return weights and weights.shape[declaration_of(node).weight_channel_axis or 0]
+
+
+def _scales_unevenly(node: Node) -> bool:
+    """Whether the node multiplies or divides by a constant whose elements are unlike."""
+    constants = filter(is_constant, floats_in(node.operands) if node.op in ("MUL", "DIV") else ())
+    factors = (np.abs(value[value != 0]) for value in map(value_of, constants))
+    return any(f.size and f.max() >= _UNLIKE_FEATURES * f.min() for f in factors)
+
+
+def _has_few_factors(node: Node) -> bool:
+    constants = filter(is_constant, node.operands)
+    return all(np.unique(value_of(tensor)).size <= _FEW_FACTORS for tensor in constants)
 
 
 def _takes_magnitude(node: Node) -> bool:
