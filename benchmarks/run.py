@@ -43,6 +43,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
             sections[f"shapes-{part}"] = ["dynamic_shapes.py", *options]
         sections["detectors"] = ["detectors.py", "--folder", folder, *peer]
         sections["imported"] = ["imported_models.py", "--folder", folder, *peer]
+        sections["quantizing-time"] = ["quantizing_time.py", "--folder", folder, *peer]
         sections["training"] = ["training.py", corpus, *peer]
         sections["language"] = ["language.py", *peer, "--folder", folder]
         sections["long-context"] = ["long_context.py", *peer, "--folder", folder]

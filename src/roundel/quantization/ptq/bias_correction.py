@@ -19,6 +19,7 @@ _MIN_DAMPING = 0.01
 _SCARCITY_DAMPING = 0.3
 #: The fractions of a filter's greatest weight that are tried as its clipping threshold.
 _CLIPPING_TRIALS = np.linspace(1, 0.5, 11, dtype=np.float32)
+_STRIP_ROWS = 64
 
 
 def refine_layer(
@@ -29,7 +30,8 @@ def refine_layer(
     # No product is larger than the squares on the diagonal.
     if not np.isfinite(np.einsum("...ii->...i", moments.products)).all():
         return Adjustment()
-    weights, noise = patches.matrices(layer.weights), _InputNoise.of(layer.x, moments)
+    # GPTQ goes column by column, and NumPy is slow on operands whose layouts differ.
+    weights, noise = _by_columns(patches.matrices(layer.weights)), _InputNoise.of(layer.x, moments)
     scales = patches.by_row(qparams.scales)
     zero_points = patches.by_row(qparams.zero_points.astype(np.float32))
     if rounding and qparams.limits[1] < 256:
@@ -51,6 +53,15 @@ def refine_layer(
     errors -= weights
     shift = patches.response(errors, moments.sums / count) + patches.response(weights, noise.drift)
     return Adjustment(stored, np.asarray(layer.bias - shift, np.float32))
+
+
+def _by_columns(matrices: Array) -> Array:
+    """Returns a copy whose columns are contiguous, made in strips that stay in the cache."""
+    copy = np.empty(matrices.mT.shape, matrices.dtype).mT
+    for first in range(0, matrices.shape[-2], _STRIP_ROWS):
+        strip = np.s_[..., first : first + _STRIP_ROWS, :]
+        copy[strip] = matrices[strip]
+    return copy
 
 
 class _InputNoise(NamedTuple):

@@ -62,6 +62,17 @@ def overflow_safe_scales(
     return np.asarray(np.maximum(largest / headroom, _MIN_MULTIPLIER * output_scale / x.scale))
 
 
+#: Each constant's latest rounding, since a search would round an embedding table on every try.
+_roundings: WeakKeyDictionary[Tensor, tuple[object, Array]] = WeakKeyDictionary()
+
+
+def _rounded(source: Tensor, qparams: QParams) -> Array:
+    key, known = (qparams.key, qparams.limits), _roundings.get(source)
+    if known is None or known[0] != key:
+        known = _roundings[source] = key, qparams.round(value_of(source))
+    return known[1]
+
+
 class QuantizedConstants:
     """The first copy of a constant keeps its name. Uses that store it alike share a copy."""
 
@@ -83,7 +94,7 @@ class QuantizedConstants:
 
     def quantize(self, source: Tensor, qparams: QParams, *, as_float: bool = False) -> Tensor:
         if (key := (source, qparams.key)) not in self._rounded:
-            stored = qparams.round(value_of(source))
+            stored = _rounded(source, qparams)
             self._rounded[key] = tensor = self.stored(source, qparams, stored)
             if as_float:
                 rounded = Tensor.constant(tensor.name, qparams.real(stored), tensor.quantization)

@@ -10,6 +10,8 @@ from roundel.ops.numerics.fixed_point import round_half_away
 
 #: The greatest magnitude that each type stores where it is symmetric.
 _SYMMETRIC_MAX = {DType.INT4: 7, DType.INT8: 127, DType.INT16: 32767}
+#: A large table is rounded in pieces, whose float64 temporaries stay in the cache.
+_CHUNK_VALUES = 1 << 13
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,9 @@ class QParams:
 
     def round(self, values: Array) -> Array:
         """Quantizes to the nearest stored values, by ONE's float32 arithmetic."""
+        if self.scales.size == 1 and values.size > _CHUNK_VALUES:
+            chunks = np.array_split(values.reshape(-1), values.size // _CHUNK_VALUES + 1)
+            return np.concatenate(list(map(self.round, chunks))).reshape(values.shape)
         scales, zero_points = (
             self._broadcastable(n, values.ndim) for n in (self.scales, self.zero_points)
         )
