@@ -15,6 +15,7 @@ from roundel.compiler.patterns.lookup_table import FusedLookupTable
 from roundel.compiler.patterns.operator_graph import OperatorGraph
 from roundel.compiler.patterns.tied_embedding import fuse_tied_embedding
 from roundel.compiler.patterns.token_quantization import fuse_token_quantization
+from roundel.compiler.patterns.value_range import ValueRange
 from roundel.ir import Graph
 from roundel.lang.targets import TARGETS, Target
 from roundel.ops import Operator, bind
@@ -26,6 +27,7 @@ _FINDERS = (
     FusedBcqMatmul.fuse_at,
     FilterGradient.fuse_at,
     GatedMap.fuse_at,
+    ValueRange.fuse_at,
     fuse_tied_embedding,
 )
 

@@ -132,7 +132,7 @@ class MatMulInteger(IntegerProduct):
         return x.apply("FULLY_CONNECTED", weights, None, keep_num_dims=x.rank != 2)
 
 
-def image_shape(shape: Shape) -> Shape:
+def _image_shape(shape: Shape) -> Shape:
     return (shape[0], 1, *shape[1:]) if len(shape) == 3 else shape
 
 
@@ -152,6 +152,12 @@ class ConvInteger(IntegerProduct):
 
     weights_rank = 4
 
+    def check(self) -> None:
+        super().check()
+        expect_rank(self.x, 3, 4)
+        is_one_row = self.x.rank == 4 or self.weights.shape[1] == 1
+        expect(is_one_row, f"the filter {self.weights} has more rows than the signal {self.x}")
+
     @property
     def _options(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in self.declared_options}
@@ -160,7 +166,7 @@ class ConvInteger(IntegerProduct):
     def geometry(self) -> Conv2D:
         """The float convolution of the same shapes, which has the checks and the shape rule."""
         x, weights, output = (
-            Tensor(tensor.name, DType.FLOAT32, image_shape(tensor.shape))
+            Tensor(tensor.name, DType.FLOAT32, _image_shape(tensor.shape))
             for tensor in (self.x, self.weights, self.output)
         )
         layer = bind(make_node(Conv2D.name, [x, weights], output, **self._options))

@@ -16,7 +16,7 @@ from tests.formats.onnx.contrib.comparing import (
     scales,
     weights,
 )
-from tests.support.engines import assert_native_agrees
+from tests.support.engines import assert_agree, assert_native_agrees
 from tests.support.models.onnx_models import operators, run_litert, write_onnx
 from tests.support.tools import package
 
@@ -96,6 +96,27 @@ def test_the_scale_and_the_bias_join_the_integer_layers(tmp_path):
     stages = run_stages_as_declared(link(roundel.load(tmp_path / "q.onnx")._ir), TARGETS["avx2"])
     layers = [step.info for step in stages.lowered.steps if "Integer" in step.info.operators[0]]
     assert [layer.output.dtype for layer in layers] == ["float32"] * 2
+    assert sum("REDUCE_MIN_MAX" in step.info.operators for step in stages.lowered.steps) == 2
+
+
+def test_a_quantized_table_does_not_make_floats_strict(tmp_path):
+    text = """g (int64[n] i) => (uint8[n, 4] y, float s, uint8 z) {
+        q = Gather(table, i)  x = DequantizeLinear(q, scale)  t = Tanh(x)
+        y, s, z = DynamicQuantizeLinear(t) }"""
+    path = write_onnx(tmp_path / "m.onnx", text, table=integers(U8, 3, 4), scale=scales())
+    assert not link(roundel.load(path)._ir).strict
+
+
+def test_the_range_of_any_length_with_special_values(tmp_path):
+    text = """g (float[n] x) => (float a, float b) {
+        a = ReduceMin<keepdims=0>(x)  b = ReduceMax<keepdims=0>(x) }"""
+    path = write_onnx(tmp_path / "m.onnx", text)
+    session, reference = roundel.Session(path, threads=2), roundel.Session(path, engine="reference")
+    for length in (0, 1, 17, 83, 70_001):
+        for special in (9, -9, np.inf, np.nan):
+            x = floats(length) + 5
+            x[-1:] = special
+            assert_agree(session.run(x), reference.run(x), tolerance=0)
 
 
 @pytest.mark.parametrize(

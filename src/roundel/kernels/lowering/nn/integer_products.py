@@ -18,7 +18,7 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import LoweringContext, always, lowers
 from roundel.kernels.view import View, require_static
 from roundel.ops.core.checks import known
-from roundel.ops.nn.integer_products import ConvInteger, IntegerProduct, MatMulInteger, image_shape
+from roundel.ops.nn.integer_products import ConvInteger, IntegerProduct, MatMulInteger
 
 
 def _operands(op: IntegerProduct, context: LoweringContext) -> tuple[GemmOperands, MakeEpilogue]:
@@ -39,12 +39,17 @@ def integer_matmul(op: MatMulInteger, context: LoweringContext) -> list[Kernel]:
 
 @lowers(ConvInteger, fuses_epilogue=always)
 def integer_convolution(op: ConvInteger, context: LoweringContext) -> list[Kernel]:
-    def as_image(view: View) -> View:
-        return view.reshaped(image_shape(view.shape))
-
     require_static(op.x.shape[-1])
-    layer, image = op.geometry, as_image(context.view(op.x))
-    window = Window.over(image, layer.output.shape[1:3], layer.window_axes, op.padding)
-    padded = replace(window, fill=context.view(op.x_zero_point).reshaped([]))
     operands, finish = _operands(op, context)
+    image, sizes, axes = context.view(op.x), op.output.shape[1:3], op.geometry.window_axes
+
+    def as_image(view: View) -> View:
+        return view if view.rank == 4 else view.reshaped([*view.shape[:2], 1, view.shape[2]])
+
+    if image.rank == 3:
+        # Kernels block for the cache and divide among threads by rows, so a signal is a column.
+        image, sizes, axes = as_image(image), (sizes[0], 1), (axes[1], axes[0])
+        operands = replace(operands, weights=operands.weights.transposed([0, 2, 1, 3]))
+    window = Window.over(image, sizes, axes, op.padding)
+    padded = replace(window, fill=context.view(op.x_zero_point).reshaped([]))
     return conv_gemm(context.target, padded, operands, lambda sums: finish(sums).changed(as_image))
