@@ -2,6 +2,8 @@
 # ruff: noqa: RUF001
 
 import json
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,6 +62,35 @@ def _kokoro_inputs() -> list[Inputs]:
     return [[row, voice, np.ones(1, np.float32)] for row in rows]
 
 
+MINILM = "Xenova/all-MiniLM-L6-v2"
+
+
+def _minilm_inputs() -> list[Inputs]:
+    """Random words. In a batch, all sentences but the first end in padding."""
+    rng, series = np.random.default_rng(0), []
+    for batch, length in ((1, 8), (1, 37), (4, 64), (1, 128), (16, 23), (1, 384)):
+        mask = np.ones((batch, length), np.int64)
+        mask[1:, 3 * length // 4 :] = 0
+        series.append([rng.integers(1000, 20_000, mask.shape), mask, np.zeros_like(mask)])
+    return series
+
+
+def _from_minilm(name: str, *arguments: str) -> Callable[[Path, str | None], Path]:
+    """Returns the function that makes a form of MiniLM, by `peers/onnxruntime_tools.py`."""
+
+    def fetch(folder: Path, peer_python: str | None) -> Path:
+        if not (path := folder / f"{name}.onnx").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            script = Path(__file__).parents[1] / "peers" / "onnxruntime_tools.py"
+            source, part = hf_hub_download(MINILM, "onnx/model.onnx"), path.with_suffix(".part")
+            command = [peer_python or sys.executable, str(script), source, str(part), *arguments]
+            subprocess.run(command, check=True)
+            part.replace(path)
+        return path
+
+    return fetch
+
+
 #: Kokoro sums its pitch into phases of 1e5 radians, and takes the phases of silent STFT bins.
 _KOKORO_CHECKPOINTS = (
     "/encoder/F0_proj/Conv_output_0",
@@ -80,4 +111,16 @@ MODELS = {
         checkpoints=_KOKORO_CHECKPOINTS,
         checkpoints_before=("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "Round"),
     ),
+    "minilm_quantized": Imported(
+        from_hub(MINILM, "onnx/model_quantized.onnx"),
+        _minilm_inputs,
+        checkpoints_before=("DynamicQuantizeLinear",),
+    ),
+    "minilm_4bit": Imported(_from_minilm("minilm_4bit", "4bit"), _minilm_inputs),
+    "minilm_4bit_int8": Imported(
+        _from_minilm("minilm_4bit_int8", "4bit", "--accuracy-level", "4"),
+        _minilm_inputs,
+        checkpoints_before=("MatMulNBits",),
+    ),
+    "minilm_optimized": Imported(_from_minilm("minilm_optimized", "optimized"), _minilm_inputs),
 }

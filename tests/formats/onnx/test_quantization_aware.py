@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import roundel
-from tests.support.models.onnx_models import onnxruntime_session, write_onnx
+from tests.support.models.onnx_models import onnxruntime_session, run_litert, write_onnx
 
 LAYER = """g (float[n, 4, {sizes}] x) => (float[n, 6, {outputs}] y) {{
     q = QuantizeLinear(x, sx, zx)  c = Clip(q, , top)  d = DequantizeLinear(c, sx, zx)
@@ -51,3 +51,21 @@ def test_a_convolution_absorbs_its_batch_norm(rank, groups, tmp_path, rng):
         model, engine="native" if rank == 3 == groups + 2 else "reference"
     ).run(x)
     assert np.abs(got - onnxruntime_session(path)(x)[0]).max() <= 0.02 * 1.01
+
+
+@pytest.mark.parametrize("pool", ["GlobalAveragePool", "AveragePool<kernel_shape=[3,3]>"])
+def test_a_pool_with_no_quantizer_after_it_stays_integer(pool, tmp_path, rng):
+    text = f"""g (float[n, 8, 3, 3] x) => (float[n, 5] y) {{
+        q = QuantizeLinear(x, sx, z)  d = DequantizeLinear(q, sx, z)  p = {pool}(d)  f = Flatten(p)
+        dw = DequantizeLinear(w, sw)  g = Gemm<transB=1>(f, dw, bias)
+        q2 = QuantizeLinear(g, sy, z)  y = DequantizeLinear(q2, sy, z) }}"""
+    scales = dict(zip(("sx", "sw", "sy"), np.float32([0.05, 0.01, 0.02]), strict=True))
+    w, bias = rng.integers(-127, 128, (5, 8), np.int8), rng.standard_normal(5, np.float32)
+    path = write_onnx(tmp_path / "m.onnx", text, w=w, bias=bias, z=np.uint8(120), **scales)
+    model, x = roundel.load(path), rng.standard_normal((9, 8, 3, 3), np.float32)
+    assert all(node.outputs[0].dtype != "float32" for node in model._ir.main.nodes[:-1])
+    model.save(tmp_path / "m.tflite")
+    (expected,) = onnxruntime_session(path)(x)
+    reference = roundel.Session(model, engine="reference")
+    for (got,) in (reference.run(x), run_litert(tmp_path / "m.tflite", [x])):
+        assert np.abs(got - expected).max() <= 0.02 * 1.01

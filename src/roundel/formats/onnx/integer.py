@@ -4,14 +4,20 @@ The converters have already emitted the operator in float32. Working back from t
 this module emits the nodes again on quantized values. Dead-code elimination drops the float ones.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import numpy as np
 
 from roundel.errors import RoundelError
 from roundel.formats.onnx.channel_affine import ChannelAffine, find_channel_affine
-from roundel.formats.onnx.values import builder_of, producer_of
+from roundel.formats.onnx.quantized_values import (
+    BYTES,
+    emit,
+    reemit,
+    requantize,
+    same_scales,
+    shift_zero_point,
+    skip_sign_change,
+)
+from roundel.formats.onnx.values import producer_of
 from roundel.ir import Array, DType, Node, Quantization, Tensor
 from roundel.ir.dims import divide_exactly
 from roundel.ops.core.checks import known
@@ -19,7 +25,6 @@ from roundel.ops.core.value import Value
 from roundel.ops.nn.resize import WEIGHT_BITS
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
-_BYTES = (DType.INT8, DType.UINT8)
 #: Operators that give the same whether their first input is quantized before or after.
 _COMMUTING = {
     *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "STRIDED_SLICE", "GATHER", "TILE"),
@@ -63,118 +68,6 @@ _WEIGHTED = {
 _MAX_CHAIN = 24
 
 
-def _same_scales(a: Quantization | None, b: Quantization | None) -> bool:
-    if a is None or b is None:
-        return a is b
-    return np.array_equal(a.scales, b.scales) and np.array_equal(a.zero_points, b.zero_points)
-
-
-def _emit(x: Value, op: str, dtype: DType, scales: Quantization | None, *others: Tensor) -> Value:
-    return x.apply(op, *map(x.coerce, others), dtype=dtype, quantization=scales, shape=x.shape)
-
-
-def with_scales(x: Value, scales: Quantization | None) -> Value:
-    """Returns the same integers under another scale and zero point, or under none."""
-    if _same_scales(x.tensor.quantization, scales):
-        return x
-    composite = builder_of(x).composites.get(x.tensor)
-    if (
-        composite
-        and composite.op == "QUANTIZE"
-        and _same_scales(composite.outputs[0].quantization, scales)
-    ):
-        real = Value(x.builder, composite.operands[0])
-        return x.builder.cached(composite, lambda: _emit(real, "QUANTIZE", x.dtype, scales))
-    if x.array is not None:
-        return Value(x.builder, replace(x.tensor, quantization=scales))
-    # From one scale straight to another would be a conversion.
-    x = with_scales(x, None) if scales else x
-    return _emit(x, "RESHAPE", x.dtype, scales, x.builder.reshape_operand(x.shape).tensor)
-
-
-def _shift_zero_point(scales: Quantization, source: DType, destination: DType) -> Quantization:
-    """Returns the quantization that gives the same real values in the other 8-bit type."""
-    offset = destination.limits[0] - source.limits[0]
-    return Quantization.of(scales.scales, scales.zero_points + offset)
-
-
-def _requantize(x: Value, dtype: DType, scales: Quantization | None = None) -> Value:
-    """Converts x to another 8-bit type and, if one is given, to another scale."""
-    assert x.tensor.quantization is not None
-    scales = scales or _shift_zero_point(x.tensor.quantization, x.dtype, dtype)
-    if x.dtype is dtype and _same_scales(x.tensor.quantization, scales):
-        return x
-    producer = builder_of(x).producers.get(x.tensor)
-    is_shift = _same_scales(_shift_zero_point(x.tensor.quantization, x.dtype, dtype), scales)
-    if producer and producer.op == "QUANTIZE" and is_shift:
-        source = Value(x.builder, producer.operands[0])
-        if source.dtype is dtype and _same_scales(source.tensor.quantization, scales):
-            return source
-    return _emit(x, "QUANTIZE", dtype, scales)
-
-
-def _skip_sign_change(x: Value) -> Value:
-    """Looks through a change between int8 and uint8, so that layers stay in the type they use."""
-    producer = builder_of(x).producers.get(x.tensor)
-    if producer and producer.op == "QUANTIZE" and (source := producer.operands[0]).quantization:
-        shifted = _shift_zero_point(source.quantization, source.dtype, x.dtype)
-        if source.dtype in _BYTES and _same_scales(shifted, x.tensor.quantization):
-            return Value(x.builder, source)
-    return x
-
-
-def with_scales_and_bounds(x: Value, scales: Quantization) -> Value:
-    """Attaches scales as `with_scales` does, but before a Clip of the bytes, which stays in bytes.
-
-    PyTorch writes such a Clip after each QuantizeLinear whose range is narrower than its type's.
-    """
-    producers, bounds = builder_of(x).producers, []
-    node = producers.get(x.tensor)
-    node = producers.get(node.operands[0]) if node and node.op == "CAST" else None
-    while node and node.op in ("MINIMUM", "MAXIMUM"):
-        bound = x.coerce(node.operands[1]).number
-        if (
-            bound is None
-            or node.operands[1].rank
-            or not x.dtype.limits[0] <= bound <= x.dtype.limits[1]
-        ):
-            break
-        bounds.append((node.op, int(bound)))
-        node = producers.get(node.operands[0])
-    is_cast = node and node.op == "CAST" and node.outputs[0].dtype is DType.INT32
-    if not (node and bounds and is_cast and node.operands[0].dtype is x.dtype in _BYTES):
-        return with_scales(x, scales)
-    result = _skip_sign_change(with_scales(x.coerce(node.operands[0]), scales))
-    own = result.tensor.quantization
-    for op, bound in reversed(bounds):
-        stored = np.array(bound + result.dtype.limits[0] - x.dtype.limits[0], result.dtype.numpy)
-        result = _emit(
-            result,
-            op,
-            result.dtype,
-            own,
-            Tensor.constant(x.builder.fresh_name("bound"), stored, own),
-        )
-    return result
-
-
-def _reemit(
-    node: Node,
-    inputs: Sequence[Value | Tensor | None],
-    like: Value,
-    scales: Quantization | None,
-    dtype: DType | None = None,
-) -> Value:
-    """Adds a copy of the node on other inputs, with the type of `like` unless one is given."""
-    tensors = [given.tensor if isinstance(given, Value) else given for given in inputs]
-    options = node.options.fields if node.options else {}
-    shape = node.outputs[0].shape
-    output = like.builder.add(
-        node.op, *tensors, dtype=dtype or like.dtype, quantization=scales, shape=shape, **options
-    )
-    return Value(like.builder, output)
-
-
 def _quantize_array(real: Array, dtype: DType, scales: Quantization) -> Array:
     quantized = np.clip(np.rint(real / scales.scales[0]) + scales.zero_points[0], *dtype.limits)
     return np.asarray(quantized, dtype.numpy)
@@ -188,7 +81,7 @@ def _apply_to_quantized(node: Node, x: Value) -> Value | None:
         others[1] = Tensor.constant(
             node.operands[2].name, _quantize_array(fill_value, x.dtype, scales), scales
         )
-    return _reemit(node, [x, *others], x, scales)
+    return reemit(node, [x, *others], x, scales)
 
 
 def _keeps_constant(node: Node, x: Value, *, before_maximum: bool) -> bool:
@@ -219,8 +112,8 @@ def _quantized_source(x: Value, depth: int = 0, *, before_maximum: bool = False)
         return None
     source = Value(x.builder, node.operands[0])
     if node.op == "DEQUANTIZE":
-        is_usable = source.dtype in _BYTES and source.tensor.scales.size == 1
-        return _skip_sign_change(source) if is_usable else None
+        is_usable = source.dtype in BYTES and source.tensor.scales.size == 1
+        return skip_sign_change(source) if is_usable else None
     if node.op in ("CONCATENATION", "MAXIMUM"):
         return _joined_sources(node, x, depth)
     if node.op not in _COMMUTING:
@@ -243,7 +136,7 @@ def _joined_sources(node: Node, x: Value, depth: int) -> Value | None:
             if part is None or (parts and not _is_like(part, parts[0])):
                 return x
             parts.append(part)
-        return _reemit(node, parts, parts[0], parts[0].tensor.quantization)
+        return reemit(node, parts, parts[0], parts[0].tensor.quantization)
 
     # The parts share their sources, which would otherwise be replayed exponentially often.
     result = x.builder.cached((node, "quantized"), replayed)
@@ -251,7 +144,30 @@ def _joined_sources(node: Node, x: Value, depth: int) -> Value | None:
 
 
 def _is_like(a: Value, b: Value) -> bool:
-    return a.dtype is b.dtype and _same_scales(a.tensor.quantization, b.tensor.quantization)
+    return a.dtype is b.dtype and same_scales(a.tensor.quantization, b.tensor.quantization)
+
+
+def _averaged_source(x: Value, depth: int = 0) -> Value | None:
+    """Returns x in int16 if it averages dequantized bytes, with any data movement since replayed.
+
+    PyTorch puts no fake quantizer after an average pool, so the next layer needs the fractions.
+    """
+    node = producer_of(x)
+    if node is None or depth > _MAX_CHAIN:
+        return None
+    source = Value(x.builder, node.operands[0])
+    if node.op in _REORDERING or node.op == "SQUEEZE":
+        wide = _averaged_source(source, depth + 1)
+    elif node.op == "MEAN" or (node.op == "AVERAGE_POOL_2D" and _window(node) <= _MAX_INT16_WINDOW):
+        wide = (stored := _quantized_source(source)) and _widen_to_int16(stored)
+    else:
+        return None
+    return wide and _apply_to_quantized(node, wide)
+
+
+def _window(pool: Node) -> int:
+    assert pool.options is not None
+    return int(pool.options.fields["filter_height"] * pool.options.fields["filter_width"])
 
 
 def _quantized_weights(weights: Value, axis: int) -> Tensor | None:
@@ -264,14 +180,14 @@ def _quantized_weights(weights: Value, axis: int) -> Tensor | None:
         return None
     source = origin.operands[0]
     given = source.quantization
-    if source.dtype not in _BYTES or not given or given.scales.size not in (1, weights.shape[axis]):
+    if source.dtype not in BYTES or not given or given.scales.size not in (1, weights.shape[axis]):
         return None
     by_channel = (-1, *[1] * (weights.rank - 1 - axis))
     quantized = np.rint(weights.array / given.scales.reshape(by_channel))
     # This fails if the scales belong to another axis of the same length.
     if not np.array_equal(quantized * given.scales.reshape(by_channel), weights.array):
         return None
-    unsigned = _shift_zero_point(given, source.dtype, DType.UINT8).zero_points
+    unsigned = shift_zero_point(given, source.dtype, DType.UINT8).zero_points
     for dtype, zero_points in ((DType.INT8, np.zeros_like(unsigned)), (DType.UINT8, unsigned)):
         stored = quantized + zero_points.reshape(by_channel)
         if np.array_equal(stored, np.clip(stored, *dtype.limits)):
@@ -298,12 +214,14 @@ def _integer_layer(
 ) -> Value | None:
     node = found.layer
     data_at, weights_at, axis = _WEIGHTED[node.op]
-    data = _quantized_source(Value(x.builder, node.operands[data_at]))
+    real = Value(x.builder, node.operands[data_at])
+    data = _quantized_source(real) or _averaged_source(real)
     weights = _quantized_weights(Value(x.builder, node.operands[weights_at]), axis)
     weights = weights and _with_gains(weights, found.gains, axis)
     if data is None or weights is None:
         return None
-    data = _requantize(data, weights.dtype)
+    is_wide = data.dtype is DType.INT16
+    data = data if is_wide else requantize(data, weights.dtype)
     inputs: list[Value | Tensor | None] = list(node.operands[: max(data_at, weights_at) + 1])
     given = node.operands[len(inputs) :]
     inputs[data_at], inputs[weights_at] = data, weights
@@ -313,17 +231,20 @@ def _integer_layer(
             return None
         bias_scales = np.float32(data.tensor.scale) * weights.scales
         quantized = np.rint((bias * found.gains + found.offsets) / bias_scales)
-        if not (np.abs(quantized) < INT32_MAX).all():
+        if not (np.abs(quantized) < INT32_MAX * (_INT16_GAIN if is_wide else 1)).all():
             return None
         name = given[0].name if given else x.builder.fresh_name("bias")
-        inputs.append(
-            Tensor.constant(name, quantized.astype(np.int32), Quantization.of(bias_scales))
-        )
+        stored = quantized.astype(np.int64 if is_wide else np.int32)
+        inputs.append(Tensor.constant(name, stored, Quantization.of(bias_scales)))
     else:
         inputs += node.inputs[len(inputs) :]
-    result = _reemit(node, inputs, data, _shift_zero_point(scales, dtype, data.dtype))
+    if is_wide:
+        fine = reemit(node, inputs, data, Quantization.of(scales.scales / _INT16_GAIN))
+        result = emit(fine, "QUANTIZE", DType.INT8, shift_zero_point(scales, dtype, DType.INT8))
+    else:
+        result = reemit(node, inputs, data, shift_zero_point(scales, dtype, data.dtype))
     for move in found.moves:
-        result = _reemit(move, [result, *move.inputs[1:]], result, result.tensor.quantization)
+        result = reemit(move, [result, *move.inputs[1:]], result, result.tensor.quantization)
     return result
 
 
@@ -336,29 +257,29 @@ def _on_quantized_inputs(node: Node, x: Value, dtype: DType, scales: Quantizatio
     # LiteRT has the rest in int8 only.
     keeps_type = node.op in ("ADD", "SUB", "MUL", "MEAN", "CONCATENATION", *_AVERAGING)
     byte_type = next((v.dtype for v in data if v.array is None and keeps_type), DType.INT8)
-    wanted = _shift_zero_point(scales, dtype, byte_type)
-    data = [_requantize(v, byte_type, wanted if node.op == "CONCATENATION" else None) for v in data]
+    wanted = shift_zero_point(scales, dtype, byte_type)
+    data = [requantize(v, byte_type, wanted if node.op == "CONCATENATION" else None) for v in data]
     refinement = max(v.tensor.scale for v in data) / float(scales.scales[0])
     if node.op in ("ADD", "SUB") and refinement >= _MAX_SUM_REFINEMENT:
         return None
     if node.op in _AVERAGING:
-        return _integer_average(node, data[0], _shift_zero_point(scales, dtype, DType.INT8))
+        return _integer_average(node, data[0], shift_zero_point(scales, dtype, DType.INT8))
     if node.op in _FIXED_SCALES:
         return _on_fixed_scale(node, data[0], wanted)
-    return _reemit(node, [*data, *node.inputs[count:]], data[0], wanted)
+    return reemit(node, [*data, *node.inputs[count:]], data[0], wanted)
 
 
 def _integer_select(node: Node, x: Value, dtype: DType, scales: Quantization) -> Value | None:
     condition, *sides = node.operands
     found = filter(None, (_quantized_source(x.coerce(side)) for side in sides))
-    data = [_requantize(side, dtype, scales) for side in found]
-    return _reemit(node, [condition, *data], data[0], scales) if len(data) == 2 else None
+    data = [requantize(side, dtype, scales) for side in found]
+    return reemit(node, [condition, *data], data[0], scales) if len(data) == 2 else None
 
 
 def _widen_to_int16(x: Value) -> Value:
     """Converts x to int16, with seven bits of fraction for what is computed from it."""
     finer = Quantization.of(x.tensor.scale / _INT16_GAIN)
-    return _emit(_requantize(x, DType.INT8), "QUANTIZE", DType.INT16, finer)
+    return emit(requantize(x, DType.INT8), "QUANTIZE", DType.INT16, finer)
 
 
 def _has_exact_positions(resize: Node) -> bool:
@@ -384,14 +305,12 @@ def _integer_average(node: Node, x: Value, scales: Quantization) -> Value | None
     if node.op == "RESIZE_BILINEAR":
         is_usable = (in_bytes and x.dtype is DType.UINT8) or _has_exact_positions(node)
     else:
-        assert node.options is not None
-        window = node.options.fields["filter_height"] * node.options.fields["filter_width"]
-        is_usable = in_bytes or window <= _MAX_INT16_WINDOW
+        is_usable = in_bytes or _window(node) <= _MAX_INT16_WINDOW
     if not is_usable or refinement > _INT16_GAIN:
         return None
     x = x if in_bytes else _widen_to_int16(x)
-    result = _reemit(node, [x, *node.inputs[1:]], x, x.tensor.quantization)
-    return result if in_bytes else _emit(result, "QUANTIZE", DType.INT8, scales)
+    result = reemit(node, [x, *node.inputs[1:]], x, x.tensor.quantization)
+    return result if in_bytes else emit(result, "QUANTIZE", DType.INT8, scales)
 
 
 def _on_fixed_scale(node: Node, x: Value, scales: Quantization) -> Value | None:
@@ -402,12 +321,12 @@ def _on_fixed_scale(node: Node, x: Value, scales: Quantization) -> Value | None:
     greatest = (DType.INT8.limits[1] - scales.zero_points[0]) * scales.scales[0]
     reaches_one = greatest > 1 - fixed.scales[0]
     if refinement <= (1 if reaches_one else _MAX_BYTE_REFINEMENT):
-        return _reemit(node, [x], x, fixed)
+        return reemit(node, [x], x, fixed)
     if refinement > _MAX_LUT_REFINEMENT:
         return None
     source = x if node.op == "SOFTMAX" else _widen_to_int16(x)
     fine = Quantization.of(*_FIXED_SCALES_INT16[node.op])
-    return _emit(_reemit(node, [source], source, fine, DType.INT16), "QUANTIZE", DType.INT8, scales)
+    return emit(reemit(node, [source], source, fine, DType.INT16), "QUANTIZE", DType.INT8, scales)
 
 
 def _fuse(x: Value, dtype: DType, scales: Quantization, depth: int = 0) -> Value | None:
@@ -419,7 +338,7 @@ def _fuse(x: Value, dtype: DType, scales: Quantization, depth: int = 0) -> Value
         inner = _fuse(Value(x.builder, node.operands[0]), dtype, scales, depth + 1)
         if inner and node.op in _WITH_CONSTANT:
             # The constant is rounded and clipped only once, on the scale of the result.
-            inner = _requantize(inner, inner.dtype, _shift_zero_point(scales, dtype, inner.dtype))
+            inner = requantize(inner, inner.dtype, shift_zero_point(scales, dtype, inner.dtype))
         return inner and _apply_to_quantized(node, inner)
     if found := find_channel_affine(x, _WEIGHTED, _MAX_CHAIN):
         return _integer_layer(found, x, dtype, scales)
@@ -432,14 +351,14 @@ def _fuse(x: Value, dtype: DType, scales: Quantization, depth: int = 0) -> Value
 
 def fuse_qdq(x: Value, dtype: DType, scales: Quantization) -> Value | None:
     """Returns x quantized by integer operators alone, or None if its producers rule that out."""
-    if dtype not in _BYTES:
+    if dtype not in BYTES:
         return None
     try:
         result = _fuse(x, dtype, scales)
         if result is None:
             return None
-        rescaled = _requantize(result, result.dtype, _shift_zero_point(scales, dtype, result.dtype))
-        return _requantize(rescaled, dtype)
+        rescaled = requantize(result, result.dtype, shift_zero_point(scales, dtype, result.dtype))
+        return requantize(rescaled, dtype)
     except RoundelError:
         # The integer operator cannot take these scales, so the float one stays.
         return None

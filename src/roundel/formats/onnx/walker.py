@@ -15,8 +15,8 @@ from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.formats.onnx.contrib import CONTRIB
 from roundel.formats.onnx.converters import CONVERTERS
 from roundel.formats.onnx.document import Document, text
-from roundel.formats.onnx.integer import with_scales
 from roundel.formats.onnx.messages import attribute_value, protos
+from roundel.formats.onnx.quantized_values import with_scales
 from roundel.formats.onnx.registry import Converter, OnnxNode
 from roundel.ir import DType
 from roundel.ops.core.checks import expect

@@ -9,7 +9,7 @@ then mean what `reference.strict` defines, and the compiler keeps to that.
 from dataclasses import replace
 from functools import cache
 
-from roundel.ir import DType, Graph, Node
+from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ops.core.checks import has_scale
 from roundel.ops.core.declaration import OPERATORS, Operator
 
@@ -24,19 +24,23 @@ TERMS_PER_ACCUMULATOR = 1024
 def mark_if_strict(graph: Graph) -> Graph:
     """Takes a linked graph, and sets `Node.strict` throughout it and its subgraphs if need be."""
     nodes = list(_all_nodes(graph, {}))
-    # The rows of a quantized embedding table are weights, and not activations.
-    looked_up = {
-        tensor
-        for node in nodes
-        if node.op == "GATHER" and node.operands and node.operands[0].data is not None
-        for tensor in node.outputs
-    }
+    looked_up = _looked_up(nodes)
     is_quantized = any(
         has_scale(tensor) and tensor.data is None and tensor not in looked_up
         for node in nodes
         for tensor in (*node.operands, *node.outputs)
     )
     return with_strictness(graph, is_quantized and _integers_depend_on_rounding(nodes))
+
+
+def _looked_up(nodes: list[Node]) -> set[Tensor]:
+    """Returns the rows of quantized embedding tables, which are weights and not activations."""
+    rows: set[Tensor] = set()
+    for node in nodes:
+        source = node.operands[0] if node.op in ("GATHER", "RESHAPE") and node.operands else None
+        if source and (source.data is not None or source in rows):
+            rows.update(node.outputs)
+    return rows
 
 
 def with_strictness(graph: Graph, strict: bool) -> Graph:

@@ -18,7 +18,7 @@ from roundel.formats.onnx.contrib.registry import (
 from roundel.formats.onnx.converters.activations import softmax
 from roundel.formats.onnx.converters.dynamic_quantization import integer_matmul
 from roundel.formats.onnx.converters.quantization import dequantize, on_axis, quantize
-from roundel.formats.onnx.integer import with_scales
+from roundel.formats.onnx.quantized_values import with_scales
 from roundel.formats.onnx.registry import OnnxNode
 from roundel.ir import DType
 from roundel.ops.core.checks import expect, expect_one_element, expect_rank

@@ -4,7 +4,7 @@ from math import inf, prod
 
 from roundel.formats.onnx.arrays import fill, positions, reduce_axes
 from roundel.formats.onnx.converters.quantization import dequantize, on_axis, quantize
-from roundel.formats.onnx.integer import with_scales
+from roundel.formats.onnx.quantized_values import with_scales
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.windows import (
     Pads,

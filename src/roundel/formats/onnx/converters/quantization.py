@@ -10,6 +10,7 @@ from roundel.formats.onnx.blockwise import bits_of, dequantize_blocks
 from roundel.formats.onnx.converters.convolution import convolution
 from roundel.formats.onnx.converters.matrices import matmul
 from roundel.formats.onnx.document import NARROW_TYPES, TYPE_CODES, dtype_of
+from roundel.formats.onnx.quantized_values import with_scales_and_bounds
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.ir import DType, Quantization, Tensor
 from roundel.ops import make_node
@@ -91,7 +92,7 @@ def dequantize(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None
             dtype
         )
     if scales and scales.scales.size == 1 and x.dtype in QUANTIZED_TYPES and x.array is None:
-        stored_value = integer.with_scales_and_bounds(x, scales)
+        stored_value = with_scales_and_bounds(x, scales)
         return stored_value.apply("DEQUANTIZE", dtype=_REAL).astype(dtype)
     real = minus_zero_point(node, x, zero) * _aligned(node, scale.astype(_REAL), x)
     if scales and x.array is not None and x.dtype in QUANTIZED_TYPES:
