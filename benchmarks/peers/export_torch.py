@@ -1,7 +1,7 @@
-"""Exports one network to ONNX with PyTorch, for the benchmarks of shapes and start-up.
+"""Exports one network to ONNX with PyTorch, for the benchmarks.
 
 Usage: PEER_PYTHON benchmarks/peers/export_torch.py NAME PATH
-Language and speech models have their trained weights, and image networks seeded random ones.
+Networks with a function of their own here have their trained weights, and others seeded random ones.
 """
 
 import sys
@@ -67,6 +67,47 @@ def distilbert() -> Network:
     return Network(module, {"input_ids": torch.randint(1000, (1, 128))}, ["last_hidden_state"])
 
 
+def _text_encoder(model: Any, output: str) -> Network:
+    module = Wrapper(model, lambda x, mask: model(x, attention_mask=mask)[output])
+    tokens = torch.randint(1000, (2, 9))
+    mask = torch.ones_like(tokens)
+    mask[1, 5:] = 0
+    inputs = {"input_ids": tokens, "attention_mask": mask}
+    return Network(module, inputs, [output], {name: {0: "batch", 1: "length"} for name in inputs})
+
+
+def minilm() -> Network:
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    return _text_encoder(model, "last_hidden_state")
+
+
+def sst2() -> Network:
+    from transformers import AutoModelForSequenceClassification
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    return _text_encoder(AutoModelForSequenceClassification.from_pretrained(name), "logits")
+
+
+def dinov2_small() -> Network:
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("facebook/dinov2-small")
+    # The exporter would otherwise interpolate the position embeddings on every run.
+    positions = model.embeddings.interpolate_pos_encoding(torch.zeros(1, 257, 384), 224, 224)
+    model.embeddings.interpolate_pos_encoding = lambda *_: positions
+    module = Wrapper(model, lambda image: model(image).last_hidden_state)
+    return Network(module, {"image": torch.randn(1, 3, 224, 224)}, ["last_hidden_state"])
+
+
+def resnet50_trained() -> Network:
+    import timm
+
+    model = timm.create_model("resnet50.a1_in1k", pretrained=True)
+    return Network(model, {"image": torch.randn(1, 3, 224, 224)}, ["logits"])
+
+
 def gpt2() -> Network:
     from transformers import AutoModelForCausalLM
 
@@ -126,7 +167,8 @@ def whisper_decoder() -> Network:
 
 
 def network(name: str) -> Network:
-    makers = {make.__name__: make for make in (distilbert, gpt2, whisper_encoder, whisper_decoder)}
+    trained = distilbert, minilm, sst2, gpt2, whisper_encoder, whisper_decoder
+    makers = {make.__name__: make for make in (*trained, dinov2_small, resnet50_trained)}
     plain = name.removesuffix("_dynamic")
     return makers.get(name, partial(classifier, plain, dynamic=plain != name))()
 

@@ -1,0 +1,1 @@
+"""The samples and the rivals of the benchmark of quantized networks."""
