@@ -1,7 +1,7 @@
 """Exports one network to ONNX with PyTorch, for the benchmarks.
 
 Usage: PEER_PYTHON benchmarks/peers/export_torch.py NAME PATH
-Networks with a function of their own here have their trained weights, and others seeded random ones.
+Networks with a function of their own here have trained weights, and others seeded random ones.
 """
 
 import sys

@@ -80,5 +80,7 @@ def quantized_by(
         with redirect_stdout(None):
             quantize(original, path, samples, is_transformer)
         timing.write_text(f"{process_time() - start:.2f}")
-    run = _open_openvino(path) if suffix == ".xml" else open_peer(rival, ModelFile(path), samples[0])
+    run = (
+        _open_openvino(path) if suffix == ".xml" else open_peer(rival, ModelFile(path), samples[0])
+    )
     return Quantized(run, float(timing.read_text()))

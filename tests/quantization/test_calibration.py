@@ -142,7 +142,7 @@ def test_ones_methods_skip_some_nan_with_one_warning():
 
 
 def test_an_overflow_is_named():
-    with pytest.raises(InputError, match=r"sample 0: the model computes infinity in tensor 'exp'"):
+    with pytest.raises(InputError, match=r"sample \d: the model computes infinity in tensor 'exp'"):
         roundel.quantize(chain("EXP"), SAMPLES * 1e4)
 
 

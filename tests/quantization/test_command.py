@@ -24,6 +24,7 @@ from tests.support.quantizing import (
 from tests.support.sketch import F32, Sketch
 
 MODEL, SAMPLES = perceptron(*random_layers(8, 32, 5)), normal(40, 8)
+HELD_OUT = SAMPLES[[0, 10, 14, 25, 29, 33]]
 
 
 @pytest.fixture
@@ -38,7 +39,8 @@ def test_it_ends_with_the_size_the_error_and_the_accuracy(run):
     status, out, err = run("--data labelled.npz")
     assert (status, err) == (0, "")
     assert f"Wrote out.circle ({Path('out.circle').stat().st_size:,} bytes" in out
-    assert f"{relative_error('out.circle', MODEL, SAMPLES):.2%}" in out
+    assert f"{relative_error('out.circle', MODEL, HELD_OUT):.2%}" in out
+    assert "on 6 samples that were held out" in out
     assert "Accuracy goes from 100.0% to" in out
     assert roundel.load("out.circle").inputs[0].dtype == "int8"
 
@@ -57,11 +59,11 @@ def test_the_report_is_true_of_the_file(run, to, weights, most):
     written = roundel.load("out.circle")
     assert written.inputs[0].dtype == "float32"
     assert ir_of(written).main.nodes[-1].operands[1].dtype is weights
-    error = relative_error(written, MODEL, SAMPLES)
+    error = relative_error(written, MODEL, HELD_OUT)
     assert report["outputs"][0]["error"] == pytest.approx(error, 0.01)
     assert error < most
     assert report["bytes"] == [Path(n).stat().st_size for n in ("float.tflite", "out.circle")]
-    assert (report["to"], report["samples"], report["ruined"]) == (to, 40, False)
+    assert (report["to"], report["samples"], report["ruined"]) == (to, 6, False)
 
 
 def test_weights_alone_need_no_data_and_random_data_is_called_so(run):
@@ -85,23 +87,19 @@ def test_a_winner_that_is_lost_beside_a_large_offset_counts_as_ruin():
 
 
 @pytest.mark.filterwarnings("error")
-def test_by_default_a_model_that_int8_ruins_becomes_w8(run):
+def test_by_default_a_model_that_int8_ruins_gets_other_types(run):
     ((weights, bias),) = random_layers(8, 5)
     model = perceptron((weights, bias + 5000))
     model.save("offset.tflite")
     report = run("--data data.npy --json", "offset.tflite").json
-    assert (report["to"], report["ruined"]) == ("w8", False)
+    assert not report["ruined"]
     assert "is off by" in report["int8_rejected"]
-    winners = [roundel.Session(m).run_many(SAMPLES)[0].argmax(-1) for m in (model, "out.circle")]
-    assert np.mean(winners[0] == winners[1]) > 0.9
-    assert "It is w8" in run("--data data.npy", "offset.tflite").out
-
-
-def test_by_default_a_model_that_w8_ruins_too_is_not_written(run):
-    fragile(4, 4, 1000, 4).save("fragile.tflite")
-    outcome = run("--data data.npy", "fragile.tflite")
-    assert (outcome.status, Path("out.circle").exists()) == (1, False)
-    assert "--budget" in outcome.err
+    session = roundel.Session("out.circle", float_io=True)
+    winners = session.run_many(SAMPLES[:, None])[0].argmax(-1)[:, 0]
+    assert np.mean(winners == interpreted(model, SAMPLES).argmax(-1)) > 0.9
+    out = run("--data data.npy", "offset.tflite").out
+    assert "because in plain int8 output 'layer0' is off by" in out
+    assert "These outputs stay float32" in out
 
 
 @pytest.mark.filterwarnings("error")
@@ -126,7 +124,9 @@ def test_a_model_without_names_keeps_its_layers_apart(run):
     roundel.Model(nameless).save("bare.tflite")
     found = run("--data data.npy --budget 0.04 --save-config found.json --json", "bare.tflite").json
     again = run("--data data.npy --config found.json --json", "bare.tflite").json
-    assert again["layers"] == found["layers"]
+    assert [layer | {"reason": ""} for layer in again["layers"]] == [
+        layer | {"reason": ""} for layer in found["layers"]
+    ]
     assert len({layer["name"] for layer in again["layers"]}) == 2
 
 

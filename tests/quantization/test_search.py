@@ -6,7 +6,6 @@ import pytest
 import roundel
 from roundel.api.model import ir_of
 from roundel.errors import OptionError
-from roundel.quantization.mixed_precision.search import _narrowed
 from roundel.quantization.options import QuantizeOptions
 from roundel.quantization.pipeline import quantize
 from roundel.quantization.result import relative_error
@@ -71,7 +70,8 @@ def test_four_bit_weights_widen_to_eight():
 def test_a_budget_below_the_error_of_the_interface_says_so():
     with pytest.raises(OptionError, match=r"cannot be met.*inputs and outputs a wider type"):
         outcome(budget=1e-4)
-    assert error(outcome(budget=1e-4, ends="float32")) <= 1e-4
+    with pytest.warns(UserWarning, match="still float"):
+        assert error(outcome(budget=1e-4, ends="float32")) <= 1e-4
 
 
 @pytest.mark.parametrize(("side", "wide"), [("front", "0123"), ("back", "234"), ("auto", "234")])
@@ -117,15 +117,3 @@ def test_patterns_widen_a_variance_and_an_exponent():
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises(OptionError, match=message):
         roundel.quantize(FRAGILE, **{"data": SAMPLES} | options)
-
-
-def test_narrowing_takes_many_layers_at_once_and_keeps_those_that_are_needed():
-    layers, needed, tries = tuple(range(200)), {3, 150, 151}, []
-
-    def suffices(kept):
-        tries.append(kept)
-        return needed <= set(kept)
-
-    assert _narrowed(layers, layers, suffices, 999, lambda _: None) == (3, 150, 151)
-    assert len(tries) < 50
-    assert _narrowed(layers, layers, suffices, 2, lambda _: None) == layers[3:]

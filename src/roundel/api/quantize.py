@@ -65,8 +65,8 @@ def quantize(
 ) -> Model:
     """Quantizes a model, calibrating on `data`: an iterable of input lists, a path or a `Data`.
 
-    With no type named the result is int8, or w8 if int8 would lose too much accuracy. A named
-    type is always used, with a warning if it loses too much.
+    With no type named the result is int8 if that is within 10% of float, and otherwise the fastest
+    mix of types that is within 5%. A named type is always used, with a warning if it is ruined.
     docs/quantization.md explains the options, and docs/binary-codes.md those of q4_0 and BCQ.
     """
     options = QuantizeOptions(
@@ -109,13 +109,7 @@ def quantize(
     scheme = replace(Scheme.of(to, **types), is_automatic=is_automatic)
     if is_language:
         refuse_text(data, scheme.to)
-    type_options = to, budget, error_ratio, *types.values()
-    is_free = all(option is None for option in type_options) and not (
-        options.is_one or options.patterns
-    )
-    return _QuantizedModel(
-        pipeline.quantize(original, data, scheme, options, executor, progress, type_is_free=is_free)
-    )
+    return _QuantizedModel(pipeline.quantize(original, data, scheme, options, executor, progress))
 
 
 def calibrate(

@@ -36,7 +36,8 @@ class BackwardPass:
     """Gives the gradients of some of the main graph's nodes, before their fused activations.
 
     `recorded` are the tensors whose values `run` will get: all that those nodes, and the nodes
-    after them, read and write. `seeded` are the outputs from which the gradients start.
+    after them, read and write. `seeded` are the outputs from which the gradients start. The
+    gradients of any further `tensors` are given too, as far as they can be.
     """
 
     def __init__(
@@ -45,7 +46,9 @@ class BackwardPass:
         nodes: Iterable[Node],
         recorded: Sequence[Tensor],
         seeded: Sequence[Tensor],
+        tensors: Iterable[Tensor] = (),
     ) -> None:
+        self._tensors = list(tensors)
         self._graph, self._recorded, self._seeded = link(model), recorded, seeded
         producers = UseDef.of(self._graph).producers
         #: The linked node for each one's output. Linking makes a fused TANH a node of its own.
@@ -110,17 +113,21 @@ class BackwardPass:
             shaped.get(layer.outputs[0], layer.outputs[0]): (output, layer)
             for output, layer in self._layers.items()
         }
+        others = {shaped.get(tensor, tensor): tensor for tensor in self._tensors}
         blocked: list[str] = []
         results = {}
         for source, gradient in gradients(
             builder,
             {shaped.get(tensor, tensor): builder.value(seed) for tensor, seed in seeds.items()},
-            list(layers),
+            list(others | layers),
             nodes=forward,
             on_blocked=lambda error: blocked.append(error.problem),
         ):
-            output, layer = layers[source]
-            results[output] = _before_activation(layer, builder.value(source), gradient).tensor
+            if source in layers:
+                output, layer = layers[source]
+                results[output] = _before_activation(layer, builder.value(source), gradient).tensor
+            else:
+                results.setdefault(others[source], gradient.tensor)
         # A forward node runs again only if the backward graph needs a value that was not recorded.
         unrecorded = [
             node

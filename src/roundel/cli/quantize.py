@@ -22,7 +22,10 @@ def _switch(name: str, help: str) -> Any:
     return option(f"--{name}/--no-{name}", None, help)
 
 
-_KINDS = "int8 (the default), uint8, int16, w4a8, w4, w8, w16, q4_0, q8_0, or bcq1 to bcq4."
+_KINDS = (
+    "int8, uint8, int16, dynamic, w4a8, w4, w8, w16, q4_0, q8_0, or bcq1 to bcq4. By default int8, "
+    "or the fastest mix of types that keeps the model's accuracy."
+)
 _TYPES = "float32, int8, uint8 or int16; one for all, or one for each."
 
 
@@ -79,8 +82,7 @@ def quantize(
         option(
             "--budget",
             "ERROR",
-            "Mixed precision: keep the output error below this, such as 0.02, by giving the "
-            "fewest layers a wider type.",
+            "Keep the output error below this, such as 0.02, with the fastest mix of types.",
         ),
     ] = None,
     widen_to: Annotated[

@@ -3,6 +3,7 @@
 from collections import Counter
 from math import inf
 from pathlib import Path
+from typing import Any
 
 from roundel.cli.console import say, show_table
 from roundel.cli.part_report import show_parts
@@ -11,16 +12,39 @@ from roundel.quantization.result import QuantizationResult, relative_error
 _MAX_LAYERS_SHOWN = 20
 
 
-def _show_layers(heading: str, rows: list[dict[str, str]], last: str) -> None:
-    if len(rows) > _MAX_LAYERS_SHOWN:
-        counts = Counter((row["operator"], row[last]) for row in rows).most_common()
-        shown = [[count, *kind] for kind, count in counts[:_MAX_LAYERS_SHOWN]]
-        show_table([f">{heading}", "Operator", last.title()], shown)
+def _show_layers(heading: str, rows: list[dict[str, str]]) -> None:
+    if not rows:
+        return
+    columns = [key for key in ("operator", "type", "reason") if any(key in row for row in rows)]
+    titles = [column.title() for column in columns]
+    if len(rows) <= _MAX_LAYERS_SHOWN:
+        shown = [[row["name"], *(row.get(column, "") for column in columns)] for row in rows]
+        show_table([heading, *titles], shown)
+    else:
+        # Reasons that differ only in their figure count as one.
+        kinds = (
+            tuple(row.get(column, "").partition(": ")[0] for column in columns) for row in rows
+        )
+        counts = Counter(kinds).most_common(_MAX_LAYERS_SHOWN)
+        show_table([f">{heading}", *titles], [[count, *kind] for kind, count in counts])
         say(f"--json lists all {len(rows)}.")
-    elif rows:
-        show_table([heading, "Operator", last.title()], [row.values() for row in rows])
-    if rows:
-        say()
+    say()
+
+
+def _show_choice(result: QuantizationResult, report: dict[str, Any]) -> None:
+    if result.int8_accuracy_warning:
+        mixed = " and ".join(dict.fromkeys([report["to"], *result.layers.values()]))
+        say(
+            f"It is {mixed}, because in plain int8 {result.int8_accuracy_warning}. "
+            "--budget sets the error to allow, and --to int8 insists on int8."
+        )
+    if result.transforms:
+        counts = ", ".join(f"{count} {kind}" for kind, count in result.transforms.items())
+        say(f"The dynamic layers' inputs: {counts}.")
+    if result.scheme and result.scheme.is_automatic:
+        for side in ("inputs", "outputs"):
+            if names := [repr(port["name"]) for port in report[side] if port["type"] == "float32"]:
+                say(f"These {side} stay float32, which int8 would not carry: {', '.join(names)}.")
 
 
 def show_result(
@@ -33,15 +57,11 @@ def show_result(
     is_random: bool,
 ) -> None:
     report = result.to_json()
-    _show_layers("Of another type", report["layers"], "type")
-    _show_layers("Left in float", report["left_float"], "reason")
+    _show_layers("Of another type", report["layers"])
+    _show_layers("Left in float", report["left_float"])
     ratio = f", {after / before:.0%} of the original's {before:,}" if before else ""
     say(f"Wrote {output} ({after:,} bytes{ratio})")
-    if result.int8_accuracy_warning:
-        say(
-            f"It is {report['to']}, with float inputs and outputs, because in int8 "
-            f"{result.int8_accuracy_warning}. For an integer model, use --budget or --to int8."
-        )
+    _show_choice(result, report)
     if bits := report.get("bits_per_weight"):
         say(f"The encoded matrices take {bits:.2f} bits for each weight, scales included.")
     if text := report.get("text"):
@@ -57,7 +77,8 @@ def show_result(
             lacking = "an output of numbers" if has_data else "--data"
             say(f"The error was not measured, since that takes {lacking}.")
         return
-    kind = "random samples, which say little about real ones" if is_random else "samples"
+    kind = "samples that were held out from calibration" if result.is_held_out else "samples"
+    kind = "random samples, which say little about real ones" if is_random else kind
     say(f"Against the original, on {comparison.samples} {kind}:")
     rows = [
         [

@@ -54,16 +54,29 @@ class Dataset:
         return self.count if self._is_counted and self.count else sum(1 for _ in self)
 
     def spread(self, count: int) -> "Dataset":
-        """Returns a stratified subset: one sample from each of at most `count` equal intervals.
+        """Returns a stratified subset: one sample from each of at most `count` equal intervals."""
+        return self.only(self.spread_indices(count))
 
-        The position within the interval follows a golden-ratio sequence, since a fixed stride
-        through interleaved classes could select only one of them.
+    def spread_indices(self, count: int) -> set[int]:
+        """The position within each interval follows a golden-ratio sequence.
+
+        A fixed stride through interleaved classes could select only one of them.
         """
         total = self.counted()
         count = min(count, total)
-        intervals = enumerate(pairwise(n * total // count for n in range(count + 1)))
-        chosen = {start + int(n * _GOLDEN % 1 * (end - start)) for n, (start, end) in intervals}
-        return Dataset(lambda: (s for n, s in enumerate(self) if n in chosen), count)
+        intervals = enumerate(pairwise(n * total // max(count, 1) for n in range(count + 1)))
+        return {start + int(n * _GOLDEN % 1 * (end - start)) for n, (start, end) in intervals}
+
+    def only(self, indices: set[int]) -> "Dataset":
+        return self._subset(indices.__contains__, len(indices))
+
+    def without(self, indices: set[int]) -> "Dataset":
+        return self._subset(lambda index: index not in indices, self.counted() - len(indices))
+
+    def _subset(self, keeps: Callable[[int], bool], count: int) -> "Dataset":
+        subset = Dataset(lambda: (s for index, s in enumerate(self) if keeps(index)), count)
+        subset._is_counted = True
+        return subset
 
     def first(self, count: int) -> "Dataset":
         return Dataset(lambda: islice(self, count), self.count and min(self.count, count))

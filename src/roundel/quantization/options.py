@@ -10,6 +10,12 @@ from roundel.ir import DType
 from roundel.options import boolean, one_of
 from roundel.quantization.calibration.collect import ONE_METHODS, Calibration
 from roundel.quantization.mixed_precision.bisection import check_bisection
+from roundel.quantization.mixed_precision.precisions import (
+    DYNAMIC,
+    FLOAT,
+    Precision,
+    usual_precision,
+)
 from roundel.quantization.scheme import Scheme
 
 PATTERNS = ("layer_norm", "softmax")
@@ -54,6 +60,16 @@ class QuantizeOptions:
 
     def wants(self, refinement: bool | None) -> bool:
         return not self.is_one if refinement is None else refinement
+
+    def families(self, scheme: Scheme) -> list[list[Precision]]:
+        """Returns the sets of precisions that a search may mix, each led by the scheme's own."""
+        usual = usual_precision(scheme)
+        if scheme.is_automatic and self.widen_to is None:
+            return [
+                [usual, Precision(DType.INT16)],
+                [usual, Precision(DType.INT16), DYNAMIC, FLOAT],
+            ]
+        return [[usual, Precision(dtype)] for dtype in self.wider_types(scheme)]
 
     def wider_types(self, scheme: Scheme) -> tuple[DType, ...]:
         candidates = _WIDER.get(scheme.to, (DType.FLOAT32,))

@@ -2,39 +2,49 @@
 
 The model is unpacked to plain floats, optimized, and its channels are equalized. A `Quantizer` then
 gathers statistics from the samples, from which it makes a model in any mix of types without running
-anything; the mixed-precision searches call that.
+anything. The result is measured on samples that were held out, and a search mixes in wider types if
+it is not accurate enough.
 """
 
 import warnings
+from collections import Counter
 from concurrent.futures import Executor
 from dataclasses import replace
+from math import inf
 
-from roundel.data import Data, Dataset, open_data
+from roundel.data import Data, open_data
 from roundel.data.request import RandomSource
 from roundel.errors import OptionError
-from roundel.evaluation.comparison import Comparison, compare
+from roundel.evaluation.comparison import Comparison
 from roundel.evaluation.probe import ActivationProbe, activations
 from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import Model
-from roundel.progress import Progress, Stages, stages_of
+from roundel.ops.nn.softmax import Softmax
+from roundel.progress import Progress, stages_of
 from roundel.quantization.calibration.collect import Calibration, calibrate
 from roundel.quantization.calibration.ranges import recorded_ranges, with_recorded_ranges
+from roundel.quantization.dynamic.quantizer import DynamicQuantizer
 from roundel.quantization.floats import floats_in, to_float
+from roundel.quantization.held_out import expect_numbers, split_samples
 from roundel.quantization.mixed_precision.bisection import bisect_depth
+from roundel.quantization.mixed_precision.builder import MixedBuilder
 from roundel.quantization.mixed_precision.naming import rename_layers, with_distinct_names
 from roundel.quantization.mixed_precision.patterns import with_patterns
 from roundel.quantization.mixed_precision.precisions import named_layers, usual_precision
 from roundel.quantization.mixed_precision.search import search
 from roundel.quantization.options import PATTERNS, QuantizeOptions
-from roundel.quantization.ptq.convert import ConvertedModel, apply
+from roundel.quantization.ptq.convert import ConvertedModel
 from roundel.quantization.ptq.quantizer import Quantizer
 from roundel.quantization.result import (
     MAX_EVALUATION_SAMPLES,
     QuantizationResult,
     evaluate,
-    relative_error,
 )
 from roundel.quantization.scheme import Scheme, type_name
+
+#: With no type named, plain int8 is the result up to the first error. Beyond it, a search aims at
+#: the second.
+_ACCEPTED_ERROR, _DEFAULT_BUDGET = 0.1, 0.05
 
 
 def record_ranges(
@@ -57,78 +67,86 @@ def quantize(
     options: QuantizeOptions,
     executor: Executor | None = None,
     progress: Progress | None = None,
-    *,
-    type_is_free: bool = False,
 ) -> QuantizationResult:
-    """Returns the quantized model, and warns if its accuracy is ruined.
-
-    With `type_is_free`, which says that the user named no type, it falls back to w8 instead.
-    """
+    """Returns the quantized model, and warns if its accuracy is ruined."""
     options.check(scheme)
     float_model = with_distinct_names(to_float(original))
     source_data = data if isinstance(data, Data) else Data(data)
     if source_data.source is None and (scheme.weights_only or _has_ranges(float_model)):
         return _without_data(float_model, scheme, options)
     dataset, stages = open_data(data, ActivationProbe(float_model).inputs), stages_of(progress)
-    result = _calibrate_and_quantize(float_model, dataset, scheme, options, executor, stages)
-    # An error on random samples says nothing of real ones.
-    if (
-        result.accuracy_warning
-        and type_is_free
-        and not isinstance(source_data.source, RandomSource)
-    ):
-        return _fall_back(float_model, dataset, result, options, executor, stages)
+    is_random = isinstance(source_data.source, RandomSource)
+    # The other methods are defined on all the samples, and so hold none out.
+    holds_out = options.calibration.method == "histogram"
+    calibration, held_out = split_samples(float_model, dataset) if holds_out else (dataset, None)
+    # The report is of all the samples if none can be spared.
+    judged = held_out or dataset.spread(MAX_EVALUATION_SAMPLES)
+    model, scheme = _prepare(float_model, scheme, options, options.wants(options.optimize))
+    # With a search to come, calibration is only the first half of the work.
+    may_search = options.budget is not None or (scheme.is_automatic and not is_random)
+    own_stages = stages_of(stages(0, 0.6)) if may_search else stages
+    static = Quantizer(model, calibration, scheme, options, executor, own_stages)
+    builder = MixedBuilder(
+        static.model, scheme, static, DynamicQuantizer(static.model, options, static)
+    )
+
+    def measured(scheme: Scheme, built: ConvertedModel | None = None) -> QuantizationResult:
+        built = built or builder.build(scheme)
+        comparison = evaluate(static.reference, built.model, judged, executor, own_stages(0.85, 1))
+        return replace(_result(builder, built, scheme, comparison), is_held_out=bool(held_out))
+
+    if options.error_ratio is not None:
+        scheme = bisect_depth(
+            static.model,
+            lambda mixed: builder.build(mixed).model,
+            dataset.spread(MAX_EVALUATION_SAMPLES),
+            scheme,
+            ratio=options.error_ratio,
+            side=options.side,
+            executor=executor,
+        )
+    plain = builder.build(scheme)
+    result = measured(scheme, plain)
+    if held_out and not result.error < inf:
+        expect_numbers(static.reference, held_out)
+    # A dynamic model that meets a budget may still get faster, by its attention.
+    gains = options.budget is not None and scheme.to == "dynamic"
+    if may_search and (gains or not result.keeps_accuracy(options.budget or _ACCEPTED_ERROR)):
+        budget, families = options.budget or _DEFAULT_BUDGET, options.families(scheme)
+        found = search(builder, plain, calibration, measured, budget, families, stages(0.6, 1))
+        result = _after_search(result, found, options.budget)
+    stages(0, 1)(1)
     if result.accuracy_warning:
         warnings.warn(
             f"quantization has ruined the model: {result.accuracy_warning}; "
             "see where with `roundel diff`, and try "
-            + ("the default method" if options.is_one else "a wider type")
+            + ("the default method" if options.is_one else "naming no type")
             + " or an error budget",
             stacklevel=3,
         )
     return result
 
 
-def _calibrate_and_quantize(
-    float_model: Model,
-    dataset: Dataset,
-    scheme: Scheme,
-    options: QuantizeOptions,
-    executor: Executor | None,
-    stages: Stages,
+def _after_search(
+    plain: QuantizationResult, found: QuantizationResult | None, budget: float | None
 ) -> QuantizationResult:
-    model, scheme = _prepare(float_model, scheme, options, options.wants(options.optimize))
-    quantizer = Quantizer(model, dataset, scheme, options, executor, stages)
-    evaluation_data = dataset.spread(MAX_EVALUATION_SAMPLES)
-    scheme = _search_precisions(quantizer, evaluation_data, options, stages(0.85, 0.95))
-    quantized = quantizer.build(scheme)
-    comparison = evaluate(
-        quantizer.reference, quantized.model, evaluation_data, executor, stages(0.85, 1)
-    )
-    return _result(quantizer.model, quantized, scheme, comparison)
-
-
-def _fall_back(
-    float_model: Model,
-    dataset: Dataset,
-    ruined: QuantizationResult,
-    options: QuantizeOptions,
-    executor: Executor | None,
-    stages: Stages,
-) -> QuantizationResult:
-    """Falls back to w8.
-
-    Dynamic-range quantization has no calibrated scales for an outlier to stretch.
-    """
-    result = _calibrate_and_quantize(
-        float_model, dataset, Scheme.of("w8"), options, executor, stages
-    )
-    if result.accuracy_warning:
+    """A budget that the user gave must be met. The default one may be out of reach."""
+    found = found or plain
+    if budget is not None and not found.keeps_accuracy(budget):
         raise OptionError(
-            f"int8 ruins the model, since {ruined.accuracy_warning}, and so does w8",
-            remedy="keep the fragile layers wide with --budget 0.05, or insist with --to int8",
+            f"the budget of {budget:.3g} cannot be met: the least error is {found.error:.3g}",
+            remedy="raise it, or give the inputs and outputs a wider type",
         )
-    return replace(result, int8_accuracy_warning=ruined.accuracy_warning)
+    if not found.keeps_accuracy(budget or _DEFAULT_BUDGET) and not found.error < plain.error / 2:
+        return plain
+    if not any(t.is_quantized for graph in found.model.graphs for t in graph.tensors):
+        warnings.warn(
+            "no layer can be quantized within the budget, so the model is still float; "
+            "raise the budget, or name a type",
+            stacklevel=4,
+        )
+    is_automatic = plain.scheme and plain.scheme.is_automatic
+    return replace(found, int8_accuracy_warning=plain.worst_output) if is_automatic else found
 
 
 def _has_ranges(model: Model) -> bool:
@@ -159,45 +177,22 @@ def _without_data(
     # Recorded ranges are those of the graph as it is.
     optimizing = scheme.weights_only and options.wants(options.optimize)
     model, scheme = _prepare(float_model, scheme, options, optimizing)
-    return _result(model, apply(model, None, scheme), scheme, None)
-
-
-def _search_precisions(
-    quantizer: Quantizer,
-    data: Dataset,
-    options: QuantizeOptions,
-    progress: Progress,
-) -> Scheme:
-    scheme, executor = quantizer.scheme, quantizer.executor
-
-    def error_of(model: Model) -> float:
-        outputs = compare(quantizer.reference, model, data, layers=False, executor=executor).outputs
-        return max(map(relative_error, outputs), default=0)
-
-    if options.budget is not None:
-        return search(quantizer, error_of, options.budget, options.wider_types(scheme), progress)
-    if options.error_ratio is not None:
-        return bisect_depth(
-            quantizer.model,
-            lambda mixed: quantizer.build(mixed).model,
-            data,
-            scheme,
-            ratio=options.error_ratio,
-            side=options.side,
-            executor=executor,
-        )
-    return scheme
+    builder = MixedBuilder(model, scheme, None, DynamicQuantizer(model, options, None))
+    return _result(builder, builder.build(scheme), scheme, None)
 
 
 def _result(
-    model: Model, quantized: ConvertedModel, scheme: Scheme, comparison: Comparison | None
+    builder: MixedBuilder, built: ConvertedModel, scheme: Scheme, comparison: Comparison | None
 ) -> QuantizationResult:
-    float_outputs = {tensor for node in quantized.left_float for tensor in node.outputs}
-    usual = usual_precision(scheme)
-    layers = {
-        node: type_name(precision.dtype, precision.weights)
-        for node, precision in named_layers(model, scheme).items()
-        if (precision.dtype, precision.weights) != (usual.dtype, usual.weights)
-        and float_outputs.isdisjoint(node.outputs)
-    }
-    return QuantizationResult(quantized.model, scheme, quantized.left_float, layers, comparison)
+    float_outputs = {tensor for node in built.left_float for tensor in node.outputs}
+    usual, layers = usual_precision(scheme), {}
+    for node, precision in named_layers(builder.model, scheme).items():
+        is_usual = (precision.dtype, precision.weights) == (usual.dtype, usual.weights)
+        if (node.op == Softmax.name or not is_usual) and float_outputs.isdisjoint(node.outputs):
+            layers[node] = type_name(precision.dtype, precision.weights)
+    transforms = Counter(
+        str(builder.dynamic.transform_of(node)) for node in builder.dynamic_nodes(scheme)
+    )
+    return QuantizationResult(
+        built.model, scheme, built.left_float, layers, comparison, transforms=transforms
+    )

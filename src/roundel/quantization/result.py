@@ -1,7 +1,7 @@
 """Holds a quantized model with its measured error, and decides whether its accuracy is ruined."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from math import sqrt
@@ -36,6 +36,23 @@ class QuantizationResult:
     comparison: Comparison | None = None
     #: What int8 did to the model, if that is why it has another type.
     int8_accuracy_warning: str = ""
+    #: Why a search has given each of some layers its type.
+    reasons: Mapping[Node, str] = field(default_factory=dict)
+    #: Whether the comparison's samples took no part in calibration.
+    is_held_out: bool = False
+    #: How many dynamic layers have each kind of transform.
+    transforms: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def error(self) -> float:
+        """The error of the worst output, or 0 if none was measured."""
+        return max(
+            map(relative_error, self.comparison.outputs if self.comparison else ()), default=0
+        )
+
+    def keeps_accuracy(self, budget: float) -> bool:
+        """A budget overrules the usual limit on the error, but not a change of the top-1 class."""
+        return self.error <= budget and (budget > _MAX_RELATIVE_ERROR or not self.ruined)
 
     @property
     def ruined(self) -> list[Difference]:
@@ -51,8 +68,11 @@ class QuantizationResult:
     @property
     def accuracy_warning(self) -> str:
         """A description of the accuracy loss if the model is ruined, and otherwise empty."""
-        worst = max(self.ruined, key=relative_error, default=None)
-        return f"output {worst.name!r} is off by {relative_error(worst):.0%}" if worst else ""
+        return _describe_worst(self.ruined)
+
+    @property
+    def worst_output(self) -> str:
+        return _describe_worst(self.comparison.outputs if self.comparison else ())
 
     def to_json(self) -> dict[str, Any]:
         def listed(nodes: Mapping[Node, str], key: str) -> list[dict[str, str]]:
@@ -62,17 +82,23 @@ class QuantizationResult:
                     "operator": node.kind,
                     key: text,
                 }
+                | ({"reason": self.reasons[node]} if node in self.reasons else {})
                 for node, text in nodes.items()
             ]
 
         found = self.comparison
+        output_types = {tensor.name: str(tensor.dtype) for tensor in self.model.main.outputs}
         return {
             "to": self.scheme and self.scheme.to,
             "layers": listed(self.layers, "type"),
             "left_float": listed(self.left_float, "reason"),
             "samples": found.samples if found else 0,
+            "dynamic_layers": dict(self.transforms),
+            "held_out": self.is_held_out,
+            "inputs": [{"name": t.name, "type": str(t.dtype)} for t in self.model.main.inputs],
             "outputs": [
-                output.to_json() | {"error": finite(relative_error(output))}
+                output.to_json()
+                | {"type": output_types.get(output.name), "error": finite(relative_error(output))}
                 for output in (found.outputs if found else ())
             ],
             "accuracy": found and found.accuracy,
@@ -104,6 +130,13 @@ def evaluate(
 def relative_error(output: Difference) -> float:
     """Returns the error's root mean square, over that of the values, in the worst part."""
     return output.error
+
+
+def _describe_worst(outputs: Iterable[Difference]) -> str:
+    if (worst := max(outputs, key=relative_error, default=None)) is None:
+        return ""
+    error = relative_error(worst)
+    return f"output {worst.name!r} is off by {error:.{0 if error >= 0.1 else 1}%}"
 
 
 def _is_ruined(output: Difference, *, is_classification: bool) -> bool:

@@ -14,9 +14,15 @@ FULL = {"int8": DType.INT8, "uint8": DType.UINT8, "int16": DType.INT16, "w4a8": 
 #: Those of them whose weights are narrower than usual for their activations, with that type.
 NARROW_WEIGHTS = {"w4a8": DType.INT4}
 #: The type of the weights for each scheme that leaves all else float.
-WEIGHTS_ONLY = {"w8": DType.INT8, "w4": DType.INT4, "w16": DType.INT16}
+WEIGHTS_ONLY = {"w8": DType.INT8, "w4": DType.INT4, "w16": DType.INT16, "dynamic": DType.INT8}
 GRANULARITIES = ("layer", "channel")
 LAYER_TYPES = (*dict.fromkeys(FULL.values()), DType.FLOAT32)
+#: What a layer may be: the type of its activations, and that of its weights if it is not the usual.
+LAYER_KINDS: dict[str, tuple[DType, DType | None]] = {
+    **{str(dtype): (dtype, None) for dtype in LAYER_TYPES},
+    "w4a8": (DType.INT8, DType.INT4),
+    "dynamic": (DType.FLOAT32, DType.INT8),
+}
 #: In a list of types, these hold the place of an input or output that is not float.
 _UNTOUCHED_TYPES = (DType.INT32, DType.INT64, DType.BOOL)
 
@@ -80,8 +86,8 @@ class Scheme:
         return cls(
             to,
             one_of("the granularity", granularity, GRANULARITIES),
-            _types("an input type", input_type),
-            _types("an output type", output_type),
+            _types("an input type", input_type or stated.input_type),
+            _types("an output type", output_type or stated.output_type),
             stated.layers,
             bool(tf_style_maxpool),
             bool(save_min_max),
@@ -91,7 +97,9 @@ class Scheme:
         stated = [(self.dtype, self.granularity), *((e.dtype, e.granularity) for e in self.layers)]
         if self.to in ("uint8", "int16") and (DType.INT16, "layer") in stated:
             raise OptionError("int16 has no granularity `layer`", remedy="use `channel`")
-        if self.weights_only and any(layer.weights for layer in self.layers):
+        if self.to == "dynamic" and any(layer.dtype is not DType.FLOAT32 for layer in self.layers):
+            raise OptionError("in a dynamic model, a layer can only be dynamic or float32")
+        if self.weights_only and any(layer.weights is DType.INT4 for layer in self.layers):
             raise OptionError(f"{self.to} has float activations, so no layer can be w4a8")
         if not self.weights_only:
             return
@@ -112,7 +120,7 @@ class Scheme:
 
 def type_name(dtype: DType, weights: DType | None) -> str:
     """Returns what users call a layer's type, given that of its weights if they are narrow."""
-    names = (name for name, narrow in NARROW_WEIGHTS.items() if narrow is weights)
+    names = (name for name, types in LAYER_KINDS.items() if types == (dtype, weights))
     return next(names, str(dtype))
 
 

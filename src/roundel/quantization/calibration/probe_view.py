@@ -22,13 +22,13 @@ class ProbeView:
         tensors: Sequence[Tensor],
         factors: Mapping[Tensor, Array] = MappingProxyType({}),
     ) -> None:
-        self._shared, self.tensors = shared, tuple(tensors)
+        self.shared, self.tensors, self.factors = shared, tuple(tensors), dict(factors)
         self.chunk_size, self.inner = shared.probe.chunk_size, shared.probe.inner
         indices = {tensor: index for index, tensor in enumerate(shared.probe.tensors)}
         self._sources = [(indices[tensor], factors.get(tensor)) for tensor in self.tensors]
 
     def runs(self, samples: Iterable[Sample]) -> Iterator[list[Array]]:
-        for values in self._shared.runs(samples):
+        for values in self.shared.runs(samples):
             for index, factors in self._sources:
                 if factors is not None:
                     values[index] *= factors

@@ -1,1 +1,1 @@
-"""Dynamic quantization: activations get their scales at run time, so it needs no data."""
+"""Dynamic quantization: int8 weights, and float activations that are quantized for each token."""

@@ -12,8 +12,7 @@ from roundel.options import one_of
 from roundel.quantization.scheme import (
     FULL,
     GRANULARITIES,
-    LAYER_TYPES,
-    NARROW_WEIGHTS,
+    LAYER_KINDS,
     WEIGHTS_ONLY,
     LayerOverride,
     Scheme,
@@ -21,8 +20,9 @@ from roundel.quantization.scheme import (
 )
 
 _DTYPE, _GRANULARITY = "default_quantization_dtype", "default_granularity"
+_INTERFACE = ("input_type", "output_type")
 #: circle-mpqsolver notes the model's path, which nothing reads.
-_KEYS = (_DTYPE, _GRANULARITY, "layers", "model_path")
+_KEYS = (_DTYPE, _GRANULARITY, "layers", "model_path", *_INTERFACE)
 _LAYER_KEYS = ("name", "names", "dtype", "granularity", "alternate")
 
 
@@ -30,6 +30,8 @@ class Configuration(NamedTuple):
     to: str | None = None
     granularity: str | None = None
     layers: tuple[LayerOverride, ...] = ()
+    input_type: tuple[str, ...] = ()
+    output_type: tuple[str, ...] = ()
 
 
 def read_configuration(source: PathLike | Mapping[str, object]) -> Configuration:
@@ -55,7 +57,10 @@ def configuration_of(scheme: Scheme) -> dict[str, Any]:
         if layer.alternates:
             entry["alternate"] = {str(n): list(other) for n, other in enumerate(layer.alternates)}
         layers.append(entry)
-    return {_DTYPE: scheme.to, _GRANULARITY: scheme.granularity, "layers": layers}
+    interface = {
+        key: list(map(str, types)) for key in _INTERFACE if (types := getattr(scheme, key))
+    }
+    return {_DTYPE: scheme.to, _GRANULARITY: scheme.granularity, **interface, "layers": layers}
 
 
 def _fields(owner: object, known: Sequence[str]) -> dict[str, Any]:
@@ -83,23 +88,25 @@ def _configuration(document: object) -> Configuration:
         with located(f"entry {number} of `layers`"):
             layers.append(_layer(_fields(entry, _LAYER_KEYS)))
     to = _keyword(fields, _DTYPE, [*FULL, *WEIGHTS_ONLY])
-    return Configuration(to, _keyword(fields, _GRANULARITY, GRANULARITIES), tuple(layers))
+    interface = (_names(key, fields.get(key, ())) for key in _INTERFACE)
+    granularity = _keyword(fields, _GRANULARITY, GRANULARITIES)
+    return Configuration(to, granularity, tuple(layers), *interface)
 
 
 def _layer(fields: Mapping[str, Any]) -> LayerOverride:
     if "name" not in fields and "names" not in fields:
         raise OptionError("it has neither `name` nor `names`")
-    if (dtype := _keyword(fields, "dtype", (*LAYER_TYPES, *NARROW_WEIGHTS))) is None:
+    if (dtype := _keyword(fields, "dtype", list(LAYER_KINDS))) is None:
         raise OptionError("it has no `dtype`")
     alternates = fields.get("alternate", {})
     if not isinstance(alternates, Mapping):
         raise OptionError(f"`alternate` should hold lists of names, but is {alternates!r:.60}")
     return LayerOverride(
         (*_names("name", fields.get("name", ())), *_names("names", fields.get("names", ()))),
-        FULL.get(dtype) or DType(dtype),
+        LAYER_KINDS[dtype][0],
         _keyword(fields, "granularity", GRANULARITIES),
         tuple(_names("alternate", names) for names in alternates.values()),
-        NARROW_WEIGHTS.get(dtype),
+        LAYER_KINDS[dtype][1],
     )
 
 

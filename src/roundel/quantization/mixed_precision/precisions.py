@@ -18,6 +18,8 @@ class Precision(NamedTuple):
 
 
 FLOAT = Precision(DType.FLOAT32)
+#: int8 weights, whose float inputs are quantized for each token as the model runs.
+DYNAMIC = Precision(DType.FLOAT32, weights=DType.INT8)
 
 
 def named_layers(model: Model, scheme: Scheme) -> dict[Node, Precision]:
@@ -32,7 +34,8 @@ def named_layers(model: Model, scheme: Scheme) -> dict[Node, Precision]:
         usual = "channel" if layer.dtype is DType.INT16 else scheme.granularity
         per_channel = (layer.granularity or usual) == "channel"
         precision = Precision(layer.dtype, per_channel, layer.weights)
-        precision = FLOAT if layer.dtype is DType.FLOAT32 else precision
+        if layer.dtype is DType.FLOAT32:
+            precision = DYNAMIC if layer.weights else FLOAT
         for name in _names_present(layer, producers, model):
             for node in producers[name]:
                 if chosen.setdefault(node, precision) != precision:
@@ -59,6 +62,8 @@ def _names_present(
 
 
 def usual_precision(scheme: Scheme) -> Precision:
+    if scheme.to == "dynamic":
+        return DYNAMIC
     return Precision(scheme.dtype, scheme.granularity == "channel", NARROW_WEIGHTS.get(scheme.to))
 
 

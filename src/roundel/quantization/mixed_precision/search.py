@@ -1,145 +1,199 @@
-"""Searches greedily for the fewest layers of a wider type that keep the error within a budget."""
+"""Searches for the fastest mix of types whose error is within a budget.
 
-from bisect import bisect_left
+Sensitivities and timings are estimates, which order the mixes without compiling any. Only the few
+that look best are built and measured, and each measurement corrects the estimates for the next.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from dataclasses import dataclass, replace
+from math import sqrt
+from typing import NamedTuple
 
-from roundel.analysis.summary import macs_of
-from roundel.errors import OptionError
-from roundel.ir import DType, Model, Node
-from roundel.ops.core.inference import infer
-from roundel.ops.core.linking import link
+from roundel.data import Dataset
+from roundel.ir import DType, Node, Tensor
+from roundel.ir.dims import size_hint
 from roundel.progress import Progress, stages_of
-from roundel.quantization.floats import floats_in
-from roundel.quantization.mixed_precision.precisions import named_layers, widened
-from roundel.quantization.mixed_precision.sensitivity import ErrorSource, sensitivities
-from roundel.quantization.node_traits import has_hybrid_form
-from roundel.quantization.ptq.quantizer import Quantizer, interface_types
+from roundel.quantization.calibration.ranges import Range, Ranges, is_usable
+from roundel.quantization.floats import floats_in, is_constant, value_of
+from roundel.quantization.mixed_precision.builder import MixedBuilder
+from roundel.quantization.mixed_precision.choices import Choices
+from roundel.quantization.mixed_precision.frontier import Assignment, pareto_frontier
+from roundel.quantization.mixed_precision.precisions import FLOAT, Precision
+from roundel.quantization.mixed_precision.sensitivity import estimate_sensitivities
+from roundel.quantization.node_traits import computes_values, is_weighted
+from roundel.quantization.ptq.conventions import convention_for
+from roundel.quantization.ptq.convert import ConvertedModel
+from roundel.quantization.ptq.qparams import QParams, extremes
+from roundel.quantization.result import QuantizationResult
 from roundel.quantization.scheme import Scheme
 
-#: Each sample runs once for each rounding, so a large model gets fewer: about a minute's worth.
-_MAX_SAMPLES, _MIN_SAMPLES = 16, 2
-_SENSITIVITY_MACS = 2e12
-#: Errors only roughly add, so narrowing a layer again is tried unless it should miss by this much.
-_RETRY_MARGIN = 4.0
-#: Each try at narrowing compiles the model, so a large one gets fewer: so many nodes in all.
-_MAX_NODES_TRIED, _MIN_TRIES = 15_000, 16
+#: The backward pass gets as many samples as this many bytes of activations allow, within limits.
+_SENSITIVITY_BYTES, _MIN_SAMPLES, _MAX_SAMPLES = 1 << 28, 2, 16
+#: The last of a budget often buys next to no speed. So 1% more time is accepted for 4% less error,
+#: up to a limit, and until the error is a negligible share of the budget.
+_WORTH_OF_ACCURACY, _MAX_SLOWDOWN, _NEGLIGIBLE = 0.25, 1.2, 0.1
+#: Another try is worth its compilation if it is to save this share of the time.
+_WORTH_A_TRY = 0.1
+#: The estimate aims this far under the budget, so that the first try usually holds.
+_MARGIN = 0.9
+#: After a mix has met the budget, so many tries may go to faster ones.
+_TRIES_TO_IMPROVE = 2
+#: A mix with floating point must beat an all-integer one by this factor, and by this much time. So
+#: a model that is small enough for a microcontroller stays integer if it can.
+_FLOAT_HANDICAP, _FLOAT_ALLOWANCE = 1.2, 2e7
+
+
+@dataclass
+class _Family:
+    """The mixes of one set of precisions that may still be worth a try, from the fastest."""
+
+    choices: Choices
+    frontier: list[Assignment]
+    #: Its time counts as `time * handicap + allowance`.
+    handicap: float
+    allowance: float
+    #: The measured squared error over the estimated one, at the last try.
+    correction: float = 1
+
+    def best(self, budget: float) -> Assignment | None:
+        fitting = [a for a in self.frontier if a.error * self.correction <= (_MARGIN * budget) ** 2]
+        # An estimate that rules out a family is checked on its most accurate mix, if that is near
+        # the budget or quick to try.
+        fitting = fitting or [
+            a
+            for a in self.frontier[-1:]
+            if a.error * self.correction <= (2 * budget) ** 2 or a.time < _FLOAT_ALLOWANCE
+        ]
+
+        def cost(assignment: Assignment) -> float:
+            error = sqrt(assignment.error * self.correction) + _NEGLIGIBLE * budget
+            return float(assignment.time * error**_WORTH_OF_ACCURACY)
+
+        nearly_fastest = [a for a in fitting if a.time <= fitting[0].time * _MAX_SLOWDOWN]
+        return min(nearly_fastest, key=cost, default=None)
+
+    def rank(self, assignment: Assignment) -> float:
+        return assignment.time * self.handicap + self.allowance
+
+
+class _Found(NamedTuple):
+    rank: float
+    result: QuantizationResult
 
 
 def search(
-    quantizer: Quantizer,
-    error_of: Callable[[Model], float],
+    builder: MixedBuilder,
+    plain: ConvertedModel,
+    data: Dataset,
+    measure: Callable[[Scheme], QuantizationResult],
     budget: float,
-    types: Sequence[DType],
+    families: Sequence[Sequence[Precision]],
     progress: Progress,
-) -> Scheme:
-    """Returns a scheme that uses the first of the types that can meet the budget.
+) -> QuantizationResult | None:
+    """Returns a measured model whose precisions are all from one of the families.
 
-    Sensitivities only order the candidates: every error is measured on a real quantized model.
+    If the user named the type, that is the first family that can meet the budget. If none can, it
+    returns the most accurate model that it tried.
     """
-    model, scheme = quantizer.model, quantizer.scheme
-
-    @cache
-    def error(nodes: tuple[Node, ...], dtype: DType) -> float:
-        return error_of(quantizer.build(widened(model, scheme, list(nodes), dtype)).model)
-
-    if error((), types[0]) <= budget:
-        return scheme
-    named = named_layers(model, scheme)
-    widenable = tuple(
-        node
-        for node in model.main.nodes
-        if node.outputs and node not in named and floats_in((*node.operands, *node.outputs))
-        if has_hybrid_form(node) or not scheme.weights_only
-    )
-    dtype = next((dtype for dtype in types if error(widenable, dtype) <= budget), None)
-    if dtype is None:
-        raise OptionError(
-            f"the budget of {budget:.3g} cannot be met: with every layer in {types[-1]}, "
-            f"the error is {error(widenable, types[-1]):.3g}",
-            remedy="raise it, or give the inputs and outputs a wider type",
-        )
-    data, stage = quantizer.data.spread(_affordable_samples(model)), stages_of(progress)
-    quantized, adjustments = quantizer.build_adjusted(scheme)
-    costs = sensitivities(model, quantized, adjustments, data, quantizer.executor, stage(0, 0.5))
-    costs = _removable(costs, set(widenable), dtype, quantizer)
-    steps = [*_greedy_steps(costs), widenable]
-    meets = bisect_left(steps[:-1], True, key=lambda nodes: error(nodes, dtype) <= budget)
-    chosen = steps[meets]
-
-    def loss(node: Node) -> float:
-        return sum(c for s, c in costs.items() if node in s.nodes and {*s.nodes} <= {*chosen})
-
-    candidates = [
-        node for node in sorted(chosen, key=loss) if loss(node) <= _RETRY_MARGIN * budget**2
-    ]
-    tries = max(_MAX_NODES_TRIED // len(widenable), _MIN_TRIES)
-    chosen = _narrowed(
-        chosen, candidates, lambda nodes: error(nodes, dtype) <= budget, tries, stage(0.5, 1)
-    )
-    return widened(model, scheme, [node for node in widenable if node in chosen], dtype)
-
-
-def _affordable_samples(model: Model) -> int:
-    inference = infer(link(model))
-    nodes = inference.graph.nodes
-    macs_per_sample = len(nodes) * sum(macs_of(node, inference) or 0 for node in nodes)
-    return max(_MIN_SAMPLES, min(_MAX_SAMPLES, int(_SENSITIVITY_MACS / max(macs_per_sample, 1))))
-
-
-def _narrowed(
-    chosen: tuple[Node, ...],
-    candidates: Sequence[Node],
-    suffices: Callable[[tuple[Node, ...]], bool],
-    tries: int,
-    progress: Progress,
-) -> tuple[Node, ...]:
-    """Leaves out the candidates that it can, and twice as many at once after each success."""
-    done, count = 0, 1
-    for number in range(1, tries + 1):
-        if not (tried := candidates[done : done + count]):
+    stage = stages_of(progress)
+    candidates = _candidates(builder, plain, data, budget, families, stage(0, 0.5))
+    found: _Found | None = None
+    closest, tries, tries_left = None, 0, _TRIES_TO_IMPROVE
+    while tries_left:
+        offers = [(family, best) for family in candidates if (best := family.best(budget))]
+        if not offers and not found:
+            offers = [(family, a) for family in candidates[-1:] for a in family.frontier[-1:]]
+        if not offers:
             break
-        if suffices(fewer := tuple(node for node in chosen if node not in tried)):
-            chosen, done, count = fewer, done + len(tried), 2 * count
+        family, assignment = min(offers, key=lambda offer: offer[0].rank(offer[1]))
+        if found:
+            if family.rank(assignment) * (1 + _WORTH_A_TRY) > found.rank:
+                break
+            tries_left -= 1
+        result = measure(family.choices.scheme(assignment))
+        error = result.error
+        ratio = min(error, 10) ** 2 / assignment.error if assignment.error else 1
+        # A few samples may flatter a model, so a pleasant surprise is only half believed.
+        family.correction = max(ratio, sqrt(ratio))
+        if result.keeps_accuracy(budget):
+            reasons = family.choices.reasons(assignment, budget)
+            found = _Found(family.rank(assignment), replace(result, reasons=reasons))
+            family.frontier = [a for a in family.frontier if a.time < assignment.time]
         else:
-            if len(tried) == 1:
-                done += 1
-            count = 1
-        progress(max(done / len(candidates), number / tries))
-    return chosen
+            closest = closest if closest and closest.error <= error else result
+            # Each failure halves the estimated error at least, so that the tries stay few.
+            better = [a for a in family.frontier if a.error < assignment.error]
+            family.frontier = [a for a in better if a.error < assignment.error / 2] or better[-1:]
+        tries += 1
+        stage(0.5, 1)(1 - 0.5**tries)
+    return found.result if found else closest
 
 
-def _removable(
-    costs: Mapping[ErrorSource, float], widenable: set[Node], dtype: DType, quantizer: Quantizer
-) -> dict[ErrorSource, float]:
-    scheme = quantizer.scheme
-    fixed = {t for t, kept in interface_types(quantizer.model.main, scheme) if kept is scheme.dtype}
-    # TFLite's int16 layers keep int8 weights.
-    same_weights = (scheme.to, dtype) == ("int8", DType.INT16)
-    return {
-        source: cost
-        for source, cost in costs.items()
-        if source.nodes and widenable.issuperset(source.nodes) and fixed.isdisjoint(source.tensors)
-        if source.tensors or not same_weights
-        if not source.tensors or dtype is not scheme.dtype
-    }
+def _candidates(
+    builder: MixedBuilder,
+    plain: ConvertedModel,
+    data: Dataset,
+    budget: float,
+    families: Sequence[Sequence[Precision]],
+    progress: Progress,
+) -> list[_Family]:
+    scheme, static = builder.scheme, builder.static
+    assert static is not None
+    types = {precision.dtype for family in families for precision in family} - {FLOAT.dtype}
+    stored = {} if scheme.weights_only else {t: static.in_one_type(t) for t in sorted(types)}
+    costs = estimate_sensitivities(
+        builder.model,
+        data.spread(_affordable_samples(builder)),
+        _roundings(builder, stored),
+        progress,
+        static.probe,
+    )
+    left_float = {dtype: converted.left_float for dtype, (converted, _) in stored.items()}
+    candidates = []
+    for number, precisions in enumerate(families):
+        choices = Choices(builder, plain, costs, precisions, left_float)
+        frontier = pareto_frontier(choices.vertices, budget**2)
+        if scheme.is_automatic:
+            handicap = (_FLOAT_HANDICAP, _FLOAT_ALLOWANCE) if FLOAT in precisions else (1, 0)
+        else:
+            handicap = 1e6**number, 0
+        candidates.append(_Family(choices, frontier, *handicap))
+    return candidates
 
 
-def _greedy_steps(costs: Mapping[ErrorSource, float]) -> list[tuple[Node, ...]]:
-    """Returns ever larger sets of nodes. Each adds those that remove the most error per node."""
-    missing = {source: frozenset(source.nodes) for source in costs}
-    steps: list[tuple[Node, ...]] = []
-    while missing:
-        near: dict[Node, list[ErrorSource]] = {}
-        for source, nodes in missing.items():
-            for node in nodes:
-                near.setdefault(node, []).append(source)
-        gains = {}
-        for source, nodes in missing.items():
-            touched = dict.fromkeys(s for node in source.nodes for s in near.get(node, ()))
-            gains[source] = sum(costs[s] for s in touched if missing[s] <= nodes) / len(nodes)
-        best = max(gains, key=gains.__getitem__)
-        added = missing[best]
-        steps.append(tuple(dict.fromkeys([*(steps[-1] if steps else ()), *best.nodes])))
-        missing = {source: nodes - added for source, nodes in missing.items() if nodes - added}
-    return steps
+def _affordable_samples(builder: MixedBuilder) -> int:
+    outputs = floats_in([t for node in builder.model.main.nodes for t in node.outputs])
+    size = 4 * sum(size_hint(tensor.size) for tensor in outputs)
+    return max(_MIN_SAMPLES, min(_MAX_SAMPLES, _SENSITIVITY_BYTES // max(size, 1)))
+
+
+def _roundings(
+    builder: MixedBuilder, stored: Mapping[DType, tuple[ConvertedModel, Ranges]]
+) -> dict[Tensor, list[QParams]]:
+    """Returns how each activation, and each constant but a layer's own, would be stored."""
+    graph, found = builder.model.main, dict[Tensor, list[QParams]]()
+    nodes: list[Node] = [node for node in graph.nodes if not is_weighted(node)]
+    constants = [
+        tensor
+        for node in nodes
+        if computes_values(node) or len(floats_in(node.operands)) > 1
+        for tensor in floats_in(node.operands)
+        if is_constant(tensor) and value_of(tensor).size > 1
+    ]
+    for dtype, (converted, activation_ranges) in stored.items():
+        convention = convention_for(dtype, builder.scheme)
+        ranges = {**activation_ranges, **{t: _range_of(t) for t in constants}}
+        for tensor, (low, high) in ranges.items():
+            if (own := converted.tensors.get(tensor)) and own.dtype is dtype:
+                qparams = QParams.of(dtype, own.scale, own.zero_point)
+            elif is_usable((low, high)):
+                qparams = convention.qparams(dtype, low, high)
+            else:
+                continue
+            found.setdefault(tensor, []).append(qparams)
+    return found
+
+
+def _range_of(constant: Tensor) -> Range:
+    low, high = extremes(value_of(constant))
+    return low.item(), high.item()

@@ -33,6 +33,7 @@ from roundel.quantization.scheme import Scheme
 from roundel.quantization.subgraphs.cells import LITERT_INT16, Cells
 
 _F32 = DType.FLOAT32
+BETWEEN_FLOATS = "it only moves values between float layers"
 #: On the way to a SOFTMAX, this much is a mask: beside it, the true scores would share a step.
 _MASKING = 1000.0
 _MASKED = "a mask makes its range too wide for integers"
@@ -208,4 +209,4 @@ class PrecisionPlan:
                 del inherited[node]
         self.precisions.update(inherited)
         floats = (node for node, carried in inherited.items() if carried == FLOAT)
-        self.reasons |= dict.fromkeys(floats, "it only moves values between float layers")
+        self.reasons |= dict.fromkeys(floats, BETWEEN_FLOATS)

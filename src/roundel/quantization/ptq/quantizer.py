@@ -12,6 +12,7 @@ from itertools import cycle
 
 from roundel.data import Dataset
 from roundel.evaluation.shared_probe import SharedProbe
+from roundel.evaluation.subgraphs import activations
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.progress import Stages
 from roundel.quantization.calibration.collect import RangeObserver
@@ -19,7 +20,7 @@ from roundel.quantization.calibration.moments import MAX_MOMENT_SAMPLES, Moments
 from roundel.quantization.calibration.probe_view import ProbeView
 from roundel.quantization.calibration.ranges import Ranges
 from roundel.quantization.editing import input_named
-from roundel.quantization.mixed_precision.precisions import named_layers
+from roundel.quantization.mixed_precision.precisions import named_layers, widened
 from roundel.quantization.node_traits import is_weighted
 from roundel.quantization.options import QuantizeOptions
 from roundel.quantization.ptq.bias_correction import refine_layer, with_clipping
@@ -62,14 +63,18 @@ class Quantizer:
         if (scheme.weights_only or options.is_one) and not equalizes:
             inputs = {input_named(layer, "x") for layer in self._refined_layers(model)}
             tensors = [tensor for tensor in tensors if tensor in inputs]
+        # A search's backward pass needs every activation, the integer ones too.
+        is_searched = scheme.is_automatic or options.budget is not None
+        probed = dict.fromkeys([*tensors, *(activations(model.main) if is_searched else ())])
         #: The float model to `compare` with, which has been compiled and run already.
-        self.reference = SharedProbe(model, tensors)
+        self.reference = SharedProbe(model, list(probed))
         factors: dict[Tensor, Array] = {}
         if equalizes:
             model, factors = equalize(model, data, scheme, self.reference, executor, stages(0, 0.2))
         #: The float model, with its channels equalized.
         self.model = model
-        self._measure(ProbeView(self.reference, tensors, factors), options)
+        self.probe = ProbeView(self.reference, tensors, factors)
+        self._measure(self.probe, options)
 
     def _refined_layers(self, model: Model) -> list[Node]:
         if not self._uses_gptq and not self._corrects_bias:
@@ -122,6 +127,15 @@ class Quantizer:
 
         converted = apply(model, self._ranges(scheme), scheme, refine)
         return converted, {t: adjustments[t] for t in converted.layers if t in adjustments}
+
+    def in_one_type(self, dtype: DType) -> tuple[ConvertedModel, Ranges]:
+        """Returns the model with every layer in one type and no refinements, and its ranges."""
+        nodes = [node for graph in self.model.graphs for node in graph.nodes if node.outputs]
+        scheme = widened(self.model, self.scheme, nodes, dtype)
+        if dtype.numpy.itemsize > 1:
+            scheme = replace(scheme, input_type=(DType.FLOAT32,), output_type=(DType.FLOAT32,))
+        ranges = self._ranges(scheme)
+        return apply(self.model, ranges, scheme), ranges
 
     def _ranges(self, scheme: Scheme) -> Ranges:
         if self._observer is None:
