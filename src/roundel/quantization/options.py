@@ -62,13 +62,11 @@ class QuantizeOptions:
         return not self.is_one if refinement is None else refinement
 
     def families(self, scheme: Scheme) -> list[list[Precision]]:
-        """Returns the sets of precisions that a search may mix, each led by the scheme's own."""
+        """Returns the sets of precisions that a search may mix."""
         usual = usual_precision(scheme)
         if scheme.is_automatic and self.widen_to is None:
-            return [
-                [usual, Precision(DType.INT16)],
-                [usual, Precision(DType.INT16), DYNAMIC, FLOAT],
-            ]
+            integers, floats = [usual, Precision(DType.INT16)], [DYNAMIC, FLOAT]
+            return [integers, floats, integers + floats]
         return [[usual, Precision(dtype)] for dtype in self.wider_types(scheme)]
 
     def wider_types(self, scheme: Scheme) -> tuple[DType, ...]:

@@ -69,7 +69,7 @@ class Choices:
         precisions: Sequence[Precision],
         left_float: Mapping[DType, Mapping[Node, str]],
     ) -> None:
-        """`plain` is the model in the scheme's own type, which is the first of `precisions`."""
+        """`plain` is the model in the scheme's own type."""
         self._builder, self._plain, self._costs = builder, plain, costs
         self._precisions, self._left_float = precisions, left_float
         self._scheme, self._graph = builder.scheme, builder.model.main
@@ -95,6 +95,7 @@ class Choices:
 
     def _all_options(self) -> Iterator[tuple[Node | _Port, list[Precision]]]:
         converted, scheme = self._plain.model.main, self._scheme
+        computed = {precision.dtype for precision in self._precisions}
 
         def ports(is_output: bool) -> Iterator[tuple[_Port, list[Precision]]]:
             own = self._graph.outputs if is_output else self._graph.inputs
@@ -104,7 +105,8 @@ class Choices:
             )
             for index, (tensor, usual) in enumerate(zip(own, stored, strict=True)):
                 if tensor.dtype is _F32:
-                    types = dict.fromkeys([usual.dtype, _F32] if is_free else [usual.dtype])
+                    offered = [t for t in (usual.dtype, _F32) if t is _F32 or t in computed]
+                    types = dict.fromkeys(offered if is_free else [usual.dtype])
                     yield _Port(tensor, is_output, index), list(map(Precision, types))
 
         yield from ports(is_output=False)
@@ -126,8 +128,11 @@ class Choices:
             return (
                 has_hybrid_form(node) and is_weighted(node) and node not in self._plain.left_float
             )
-        # A node that is float only for its neighbours' sake may change with them.
-        return self._left_float[precision.dtype].get(node, BETWEEN_FLOATS) == BETWEEN_FLOATS
+        return self._has_form(node, precision.dtype)
+
+    def _has_form(self, node: Node, dtype: DType) -> bool:
+        """A node that is float only for its neighbours' sake may change with them."""
+        return self._left_float.get(dtype, {}).get(node, BETWEEN_FLOATS) == BETWEEN_FLOATS
 
     def _storage(self, precision: Precision) -> DType:
         return _F32 if self._scheme.weights_only else precision.dtype
@@ -241,8 +246,9 @@ class Choices:
                 needs_override = precision != (usual if can_be_dynamic(node) else FLOAT)
             else:
                 # A node that no integer type suits stays float by itself, and says why.
-                is_forced = self._options[node] == [FLOAT] and node not in self._in_attention
-                needs_override = precision != usual and not is_forced
+                is_forced = precision == FLOAT and not self._has_form(node, usual.dtype)
+                is_fixed = scheme.weights_only and len(self._options[node]) == 1
+                needs_override = precision != usual and not is_forced and not is_fixed
             for changed in (
                 (node, *called_nodes(self._builder.model, node)) if needs_override else ()
             ):
@@ -264,7 +270,7 @@ class Choices:
 
     def reasons(self, assignment: Assignment, budget: float) -> dict[Node, str]:
         """Says why each node has another type than the scheme's own."""
-        usual, found = self._precisions[0], {}
+        usual, found = usual_precision(self._scheme), {}
         for node, precision in self._chosen(assignment).items():
             if not isinstance(node, Node) or precision == usual or node in self._named:
                 continue

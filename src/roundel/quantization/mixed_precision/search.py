@@ -41,6 +41,10 @@ _TRIES_TO_IMPROVE = 2
 #: A mix with floating point must beat an all-integer one by this factor, and by this much time. So
 #: a model that is small enough for a microcontroller stays integer if it can.
 _FLOAT_HANDICAP, _FLOAT_ALLOWANCE = 1.2, 2e7
+#: Beside integer layers, float ones are computed strictly, which rules out some fusions.
+_STRICT_HANDICAP = 1.3
+#: With a type named, a wider family serves only if the one before cannot meet the budget.
+_NEXT_FAMILY = 1e14
 
 
 @dataclass
@@ -52,6 +56,8 @@ class _Family:
     #: Its time counts as `time * handicap + allowance`.
     handicap: float
     allowance: float
+    #: The time may grow by this factor for the sake of accuracy.
+    max_slowdown: float
     #: The measured squared error over the estimated one, at the last try.
     correction: float = 1
 
@@ -69,7 +75,7 @@ class _Family:
             error = sqrt(assignment.error * self.correction) + _NEGLIGIBLE * budget
             return float(assignment.time * error**_WORTH_OF_ACCURACY)
 
-        nearly_fastest = [a for a in fitting if a.time <= fitting[0].time * _MAX_SLOWDOWN]
+        nearly_fastest = [a for a in fitting if a.time <= fitting[0].time * self.max_slowdown]
         return min(nearly_fastest, key=cost, default=None)
 
     def rank(self, assignment: Assignment) -> float:
@@ -121,9 +127,11 @@ def search(
             family.frontier = [a for a in family.frontier if a.time < assignment.time]
         else:
             closest = closest if closest and closest.error <= error else result
-            # Each failure halves the estimated error at least, so that the tries stay few.
+            # Each further failure takes a longer step, so that the tries stay few.
             better = [a for a in family.frontier if a.error < assignment.error]
-            family.frontier = [a for a in better if a.error < assignment.error / 2] or better[-1:]
+            family.frontier = [
+                a for a in better if a.error * 2**tries < assignment.error
+            ] or better[-1:]
         tries += 1
         stage(0.5, 1)(1 - 0.5**tries)
     return found.result if found else closest
@@ -153,11 +161,18 @@ def _candidates(
     for number, precisions in enumerate(families):
         choices = Choices(builder, plain, costs, precisions, left_float)
         frontier = pareto_frontier(choices.vertices, budget**2)
-        if scheme.is_automatic:
-            handicap = (_FLOAT_HANDICAP, _FLOAT_ALLOWANCE) if FLOAT in precisions else (1, 0)
+        if not scheme.is_automatic:
+            # What counts is the time that widening adds.
+            allowance = number * _NEXT_FAMILY - frontier[0].time
+            family = _Family(choices, frontier, 1, allowance if scheme.to != "dynamic" else 0, 1)
+        elif FLOAT not in precisions:
+            family = _Family(choices, frontier, 1, 0, _MAX_SLOWDOWN)
         else:
-            handicap = 1e6**number, 0
-        candidates.append(_Family(choices, frontier, *handicap))
+            is_strict = any(precision.dtype is not DType.FLOAT32 for precision in precisions)
+            handicap = _FLOAT_HANDICAP * (_STRICT_HANDICAP if is_strict else 1)
+            allowance = _FLOAT_ALLOWANCE * (1 if is_strict else 2)
+            family = _Family(choices, frontier, handicap, allowance, _MAX_SLOWDOWN)
+        candidates.append(family)
     return candidates
 
 
