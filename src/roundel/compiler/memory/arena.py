@@ -53,7 +53,7 @@ class Arena:
         alignment: int,
         lower_bound: int,
     ) -> None:
-        liveness = Liveness(graph.steps)
+        liveness = Liveness(graph.steps, graph.inputs)
         ranges = arena_live_ranges(graph, liveness)
         self._starts = liveness.starts
         self._buffers = {

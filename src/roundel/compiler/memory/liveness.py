@@ -5,7 +5,7 @@ share memory when their live ranges do not overlap.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from roundel.compiler.lower import LoweredStep, Nested
 from roundel.ir import Tensor
@@ -17,7 +17,9 @@ from roundel.kernels.view import View
 class Liveness:
     """The live ranges of all buffers, on a clock that ticks as each step starts and as it ends."""
 
-    def __init__(self, steps: Sequence[LoweredStep]) -> None:
+    def __init__(self, steps: Sequence[LoweredStep], inputs: Collection[Tensor] = ()) -> None:
+        """`inputs` hold their values before the first step."""
+        self._inputs = inputs
         #: The first and last time for each buffer, in the order of first use.
         self.ranges: dict[Tensor, tuple[int, int]] = {}
         #: For the output of a step, the inputs whose buffers it could take over.
@@ -68,7 +70,7 @@ class Liveness:
         self._visit(actions)
         self.time += 1
         for tensor in self._touched[touched_before:]:
-            if (first := self.ranges[tensor][0]) < began:
+            if (first := self.ranges[tensor][0]) < began or tensor in self._inputs:
                 self.ranges[tensor] = first, self.time
 
 

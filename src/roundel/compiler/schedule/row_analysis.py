@@ -76,7 +76,7 @@ class RowAnalysis:
 
     def __init__(self, graph: LoweredGraph) -> None:
         self.graph = graph
-        self.liveness = liveness = Liveness(graph.steps)
+        self.liveness = liveness = Liveness(graph.steps, graph.inputs)
         self.live_ranges = arena_live_ranges(graph, liveness)
         #: The last step that needs each buffer in the arena, scratch aside. An output's is past
         #: the end.
