@@ -20,6 +20,7 @@ from roundel.ops.tensor.concat_split import SplitWithAxisInput
 _MAX_EXPRESSION_NODES = 256
 #: The most operators, fused or not, from the first of a map to its last.
 _MAX_SPAN = 64
+_CELL_TYPES = DType.FLOAT32, DType.INT16
 
 
 class GatedMap(FusedOp):
@@ -31,7 +32,7 @@ class GatedMap(FusedOp):
 
     @classmethod
     def fuse_at(cls, first: Operator, dataflow: OperatorGraph) -> None:
-        if not _is_float_map(first) or not any(_split_of(t, dataflow) for t in first.node.operands):
+        if not _is_cell_map(first) or not any(_split_of(t, dataflow) for t in first.node.operands):
             return
         parts = _grow_region(first, dataflow)
         computed = [op.output for op in parts]
@@ -62,18 +63,19 @@ def gated_map(op: GatedMap, context: LoweringContext) -> Sequence[Action]:
     return assign(*((context.view(tensor), known[tensor]) for tensor in op.outputs))
 
 
-def _is_float_map(op: Operator) -> bool:
+def _is_cell_map(op: Operator) -> bool:
     if op.name not in EXPRESSIONS or not EXPRESSIONS[op.name].applies(op):
         return False
     # Images keep to epilogues, which can write the borders that convolutions read.
-    return op.output.dtype is DType.FLOAT32 and op.output.rank == 2 and not op.node.touches_state
+    return op.output.dtype in _CELL_TYPES and op.output.rank == 2 and not op.node.touches_state
 
 
 def _split_of(tensor: Tensor, dataflow: OperatorGraph) -> SplitWithAxisInput | None:
     op = dataflow.producer(tensor)
     if not isinstance(op, SplitWithAxisInput) or op.axis.value is None:
         return None
-    return op if op.x.dtype is DType.FLOAT32 and not op.x.is_variable else None
+    is_plain = op.x.dtype in _CELL_TYPES and not (op.x.is_variable or op.converts(op.x, tensor))
+    return op if is_plain else None
 
 
 def _grow_region(first: Operator, dataflow: OperatorGraph) -> list[Operator]:
@@ -87,7 +89,7 @@ def _grow_region(first: Operator, dataflow: OperatorGraph) -> list[Operator]:
         size = 1 + sum(expression_nodes.get(tensor, 1) for tensor in operands)
         if (
             dataflow.is_available(op)
-            and _is_float_map(op)
+            and _is_cell_map(op)
             and op.output.shape == first.output.shape
             and size <= _MAX_EXPRESSION_NODES
             and (needs_result or any(_split_of(tensor, dataflow) for tensor in operands))

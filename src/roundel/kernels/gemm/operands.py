@@ -37,6 +37,7 @@ def _widened_sum(_: Isa, x: Value, *others: Value) -> Value:
 
 @Formula
 def _scaled_wide(_: Isa, x: Value, mantissa: Value, shift: Value, zero_point: Operand) -> Value:
+    mantissa, shift = mantissa.to(I64), shift.to(I64)
     half = x.builder.constant(shift.type, 1) << (shift - 1)
     return (((x * mantissa + half) >> shift) + zero_point).to(I32)
 
@@ -165,8 +166,9 @@ class GemmOperands:
         mantissa, shift, limit = Int64Requantization.of(self.multiplier)
         if not self._stays_within(limit):
             accumulators = clamp(accumulators, *parameters(np.int64, -limit, limit))
-        numbers = parameters(np.int64, mantissa, shift, self.output_zero_point)
-        return clamp(_scaled_wide(accumulators, *numbers), *self.bounds)
+        # These take flash for each channel, so they are stored narrow and widened as they load.
+        numbers = parameters(np.int32, mantissa, shift)
+        return clamp(_scaled_wide(accumulators, *numbers, self.output_zero_point), *self.bounds)
 
     def _stays_within(self, limit: Array) -> bool:
         """Checks that no channel's accumulator, with its bias, can exceed `limit` in magnitude."""

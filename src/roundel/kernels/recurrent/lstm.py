@@ -161,9 +161,9 @@ class IntegerLstmStep(FloatLstmStep):
         )
 
     def _tanh(self, x: Expression, fraction_bits: int) -> Expression:
-        return (lut_activations.tanh if self.layer.is_plain else gemmlowp_activations.tanh)(
-            x, fraction_bits
-        )
+        if self.layer.is_plain:
+            return lut_activations.tanh(x, 2.0**-fraction_bits)
+        return gemmlowp_activations.tanh(x, fraction_bits)
 
     def candidate(self, sums: Expression) -> Expression:
         return self._tanh(sums, GATE_FRACTION_BITS)

@@ -5,10 +5,16 @@ The table takes 1 KiB, where an entry for each input would crowd the weights out
 
 import numpy as np
 
-from roundel.kernels.expression import Formula
+from roundel.kernels.arithmetic.formulas import multiply
+from roundel.kernels.arithmetic.requantize import parameters
+from roundel.kernels.expression import Expression, Formula
 from roundel.lang import I32, Value, maximum, minimum, select
 from roundel.lang.targets import Isa
-from roundel.ops.numerics.int16_luts import logistic_table
+from roundel.lang.values import Operand
+from roundel.ops.numerics.int16_luts import logistic_table, table_position
+
+#: The greatest scale of an input whose position in the table fits 32 bits.
+MAX_SCALE = 4.0
 
 
 def _interpolate_logistic(isa: Isa, position: Value, bits: int, beyond: int) -> Value:
@@ -22,15 +28,32 @@ def _interpolate_logistic(isa: Isa, position: Value, bits: int, beyond: int) -> 
 
 
 @Formula
-def logistic(isa: Isa, x: Value) -> Value:
-    """Returns the logistic of an x in Q3.12."""
-    upper = _interpolate_logistic(isa, x * 3, 9, 2**16 - 2)
-    return (select(x < 0, 2**25 - 1 - upper, upper) + 2**9) >> 10
+def _position(_: Isa, x: Value, factor: Operand, half: Operand, shift: Operand) -> Value:
+    return (x * factor + half) >> shift
+
+
+def _table_position(x: Expression, scale: float, bits: int) -> Expression:
+    factor, shift = table_position(scale, bits)
+    if factor % (1 << shift) == 0:
+        return multiply(x, factor >> shift)
+    return _position(x, *parameters(np.int32, factor, 1 << shift >> 1, shift))
 
 
 @Formula
-def tanh(isa: Isa, x: Value, fraction_bits: int) -> Value:
-    left, right = max(12 - fraction_bits, 0), max(fraction_bits - 12, 0)
-    position = (x * (3 << left) + (1 << right >> 1)) >> right
+def _logistic(isa: Isa, position: Value) -> Value:
+    upper = _interpolate_logistic(isa, position, 9, 2**16 - 2)
+    return (select(position < 0, 2**25 - 1 - upper, upper) + 2**9) >> 10
+
+
+@Formula
+def _tanh(isa: Isa, position: Value) -> Value:
     upper = _interpolate_logistic(isa, position, 8, 2**16 - 1)
     return (select(position < 0, 2**23 - 1 - upper, upper - 2**23) + 2**7) >> 8
+
+
+def logistic(x: Expression, scale: float = 2.0**-12) -> Expression:
+    return _logistic(_table_position(x, scale, 9))
+
+
+def tanh(x: Expression, scale: float) -> Expression:
+    return _tanh(_table_position(x, scale, 8))

@@ -60,14 +60,20 @@ def logistic_table() -> Array:
     return np.append(knots[:-1], 2**16 - 1)
 
 
-def _interpolate_logistic(x: Array, scale: float, bits: int, beyond: int) -> tuple[Array, Array]:
-    """Returns the logistic of abs(x) in Q0.(16 + bits), and where x counts as negative."""
+def table_position(scale: float, bits: int) -> tuple[int, int]:
+    """Returns the factor and the rounding shift that take x to a table with knots 2**bits apart."""
     for exponent in (-12, -11)[: 10 - bits]:
         scale = 2.0**exponent if is_near_power_of_two(scale, exponent) else scale
     factor, shift = scale * 3 * 4096, 0
     while factor <= _INT16_MAX / 2 and shift <= 30:
         factor, shift = factor * 2, shift + 1
-    position = (x * int(factor) + (1 << shift >> 1)) >> shift
+    return int(factor), shift
+
+
+def _interpolate_logistic(x: Array, scale: float, bits: int, beyond: int) -> tuple[Array, Array]:
+    """Returns the logistic of abs(x) in Q0.(16 + bits), and where x counts as negative."""
+    factor, shift = table_position(scale, bits)
+    position = (x * factor + (1 << shift >> 1)) >> shift
     knot, fraction = np.divmod(np.abs(position), 1 << bits)
     low, high = (logistic_table().take(knot + side, mode="clip") for side in (0, 1))
     return np.where(knot >= 255, beyond, (low << bits) + fraction * (high - low)), position < 0

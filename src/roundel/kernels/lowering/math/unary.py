@@ -14,8 +14,10 @@ from roundel.kernels.lowering.math.elementwise import (
     without_negative_zero,
 )
 from roundel.kernels.lowering.registry import expresses
+from roundel.kernels.recurrent import lut_activations
 from roundel.ops.math import unary
 from roundel.ops.nn import activations
+from roundel.ops.numerics.int16_luts import is_near_power_of_two
 
 _FORMULAS: dict[type[unary.UnaryFunction], Formula] = {
     unary.Abs: formulas.absolute,
@@ -46,7 +48,21 @@ def _lookup_table(op: unary.UnaryFunction, x: Expression) -> Expression:
 @expresses(*_FORMULAS)
 def function(op: unary.UnaryFunction, x: Expression) -> Expression:
     x = without_negative_zero(op, x) if isinstance(op, unary.Rsqrt) else x
+    if _is_int16_sigmoid(op):
+        is_tanh = isinstance(op, activations.Tanh)
+        return (lut_activations.tanh if is_tanh else lut_activations.logistic)(x, op.x.scale)
     return _lookup_table(op, x) if op.is_quantized else plain_result(op, _FORMULAS[type(op)](x))
+
+
+def _is_int16_sigmoid(op: unary.UnaryFunction) -> bool:
+    """Whether TFLite's interpolation defines it, whose table takes 1 KiB in place of 128."""
+    return (
+        isinstance(op, activations.Sigmoid)
+        and op.x.dtype is DType.INT16
+        and is_near_power_of_two(op.output.scale, -15)
+        and op.x.scale <= lut_activations.MAX_SCALE
+        and op.x.zero_point == op.output.zero_point == 0
+    )
 
 
 @expresses(activations.Gelu)
