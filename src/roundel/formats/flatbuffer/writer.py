@@ -40,7 +40,7 @@ def file_pieces(model: Model, dialect: Dialect, *, external_buffers: bool = Fals
         )
     model = with_block_records(model)
     for external in (True,) if external_buffers else (False, True):
-        writer, builder = _Writer(dialect, external), flatbuffers.Builder(1 << 16)
+        writer, builder = _Writer(dialect, external), _SharingBuilder()
         with suppress(flatbuffers.builder.BuilderSizeError):
             builder.Finish(writer.model(model).Pack(builder), dialect.value)
             if pieces := lay_out(builder.Output(), writer.buffers):
@@ -68,6 +68,21 @@ def circle_only_features(model: Model) -> Iterable[str]:
             details = tensor.quantization and tensor.quantization.details
             if details and details.table not in schema.QUANTIZATION_DETAIL_CODES[Dialect.TFLITE]:
                 yield details.table
+
+
+class _SharingBuilder(flatbuffers.Builder):  # type: ignore[misc]
+    """Writes equal vectors of scales or zero points once. The latter take 8 bytes a channel."""
+
+    def __init__(self) -> None:
+        super().__init__(1 << 16)
+        self._offsets: dict[tuple[str, bytes], int] = {}
+
+    def CreateNumpyVector(self, x: Array) -> Any:  # noqa: N802
+        if x.dtype not in (np.int64, np.float32):
+            return super().CreateNumpyVector(x)
+        if (key := (x.dtype.str, x.tobytes())) not in self._offsets:
+            self._offsets[key] = super().CreateNumpyVector(x)
+        return self._offsets[key]
 
 
 class _SubGraph:
