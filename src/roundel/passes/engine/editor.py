@@ -166,6 +166,11 @@ class Editor:
             )
         return self.operator(node) if self._is_visible[node] else None
 
+    def producer_of_any_shape(self, tensor: Tensor) -> Operator | None:
+        """Does what `producer` does, for a rule that does not rely on that operator's shapes."""
+        node = self._use_def.producers.get(tensor)
+        return self.operator(node) if node else None
+
     def consumers(self, tensor: Tensor) -> Collection[Node]:
         return self._use_def.consumers(tensor)
 

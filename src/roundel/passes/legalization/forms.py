@@ -177,6 +177,18 @@ def unpack_as_gathers(op: Operator, g: Editor, runtime: Runtime) -> list[Tensor]
     return [g.add("GATHER", x, int32(n), axis=_option(op, "axis")) for n in range(len(op.outputs))]
 
 
+@legalizes("GATHER", any_shape=False)
+def gather_as_slice(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
+    """An int16 GATHER at a scalar index, as of a recurrent layer's step = a SLICE and a RESHAPE"""
+    x, index = op.node.operands
+    require(runtime is MICRO and x.dtype is DType.INT16, "the type is another")
+    require(index.shape == () and index.dtype is DType.INT32, "the index is no int32 scalar")
+    is_chosen = np.arange(x.rank) == _option(op, "axis") % x.rank
+    begin = g.add("MUL", index, int32(is_chosen))
+    row = g.add("SLICE", x, begin, int32(np.where(is_chosen, 1, _static_shape(x))))
+    return g.reshaped(row, op.output.shape)
+
+
 @legalizes("PADV2")
 def float_pad_value(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
     """An int32 value that pads floats becomes a float"""
