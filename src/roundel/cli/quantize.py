@@ -165,6 +165,8 @@ def quantize(
 
     Example: roundel quantize model.onnx -o model.tflite --data photos/ --mean 127.5 --std 127.5
 
+    Example: roundel quantize two.tflite -o q.tflite --data encode=a.npz --data decode=b.npz
+
     Example: roundel quantize smol.circle -o smol-q4_0.circle --to q4_0
     """
     mode = _mode(context)

@@ -104,6 +104,16 @@ def for_model(data: object, model: Description, label_use: LabelUse) -> Data:
     return request
 
 
+def for_signature(data: Data, source: object, model: Description, *, is_main: bool) -> Data:
+    """Returns the request for one signature's source, which has `data`'s options unless its own."""
+    request = _copy_request(source if isinstance(source, Data) else data)
+    request.source = source.source if isinstance(source, Data) else source
+    request._context = data._context._replace(model=model)
+    if not is_main:
+        request._context = request._context._replace(label_use="unused", findings=DataFindings())
+    return request
+
+
 def as_validation(data: object, training: Data) -> Data:
     """Returns a copy of the data that must share the training data's classes and sample rate."""
     request = _copy_request(data)

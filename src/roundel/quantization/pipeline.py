@@ -12,11 +12,11 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from math import inf
 
-from roundel.data import Data, open_data
+from roundel.data import Data
 from roundel.data.request import RandomSource
 from roundel.errors import OptionError
 from roundel.evaluation.comparison import Comparison
-from roundel.evaluation.probe import ActivationProbe, activations
+from roundel.evaluation.probe import activations
 from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import Model
 from roundel.ops.nn.softmax import Softmax
@@ -41,6 +41,7 @@ from roundel.quantization.result import (
     evaluate,
 )
 from roundel.quantization.scheme import Scheme, type_name
+from roundel.quantization.subgraphs.samples import open_samples
 
 #: With no type named, plain int8 is the result up to the first error. Beyond it, a search aims at
 #: the second.
@@ -55,7 +56,7 @@ def record_ranges(
     progress: Progress | None = None,
 ) -> Model:
     float_model = to_float(model)
-    dataset = open_data(data, ActivationProbe(float_model).inputs)
+    dataset = open_samples(float_model, data)
     ranges = calibrate(float_model, dataset, calibration, executor=executor, progress=progress)
     return with_recorded_ranges(float_model, ranges)
 
@@ -74,7 +75,7 @@ def quantize(
     source_data = data if isinstance(data, Data) else Data(data)
     if source_data.source is None and (scheme.weights_only or _has_ranges(float_model)):
         return _without_data(float_model, scheme, options)
-    dataset, stages = open_data(data, ActivationProbe(float_model).inputs), stages_of(progress)
+    dataset, stages = open_samples(float_model, data), stages_of(progress)
     is_random = isinstance(source_data.source, RandomSource)
     # The other methods are defined on all the samples, and so hold none out.
     holds_out = options.calibration.method == "histogram"

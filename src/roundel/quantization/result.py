@@ -12,6 +12,7 @@ from roundel.data import Dataset
 from roundel.evaluation.comparison import Comparison, NothingToCompareError, compare
 from roundel.evaluation.metrics import Difference
 from roundel.evaluation.shared_probe import SharedProbe
+from roundel.evaluation.signature_comparison import with_signatures
 from roundel.ir import Model, Node
 from roundel.progress import Progress
 from roundel.quantization.scheme import Scheme
@@ -119,9 +120,11 @@ def evaluate(
     It only warns if they have no measurable error, as labels don't.
     """
     try:
-        return compare(
+        found = compare(
             original, quantized, data, layers=False, executor=executor, progress=progress
         )
+        first = original.model if isinstance(original, SharedProbe) else original
+        return with_signatures(found, first, quantized, data, executor)
     except NothingToCompareError as error:
         warnings.warn(f"the error is not known: {error}", stacklevel=1)
         return None

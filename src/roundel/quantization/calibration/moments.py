@@ -8,6 +8,8 @@ type that the inputs get: a sample of the inputs' pixels shows what rounding doe
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from zlib import crc32
 
 import numpy as np
@@ -21,6 +23,7 @@ from roundel.quantization.calibration.im2col import Patches, choose
 from roundel.quantization.calibration.probe_view import Probe
 from roundel.quantization.calibration.statistics import add_each, expect_finite
 from roundel.quantization.editing import input_named
+from roundel.quantization.subgraphs.shared_weights import sharing_weights
 
 #: Moments are taken from at most this many samples.
 MAX_MOMENT_SAMPLES = 1024
@@ -44,6 +47,8 @@ class Moments:
     covered: Array
     #: A random choice of the input's pixels or tokens, in arrays of [pixels, channels].
     pixels: tuple[Array, ...]
+    #: Whether they are those of several layers' inputs, which may differ in range.
+    is_pooled: bool = False
 
     def __add__(self, other: "Moments") -> "Moments":
         if not (self.count and other.count):
@@ -110,14 +115,20 @@ class MomentsJob:
         return sampler.moments()
 
     def by_output(self, found: Sequence[Moments]) -> dict[Tensor, Moments]:
-        return {
-            layer.outputs[0]: replace(
+        """Layers that share their weights get one object, with the moments of all their inputs."""
+        by_layer = {
+            layer: replace(
                 moments, patches=replace(moments.patches, shape=Patches.of(layer, 0).shape)
             )
             for (_, layers), moments in zip(self.inputs, found, strict=True)
             for layer in layers
             if moments.count
         }
+        for layers in sharing_weights(by_layer):
+            alike = [n for n in layers if by_layer[n].patches == by_layer[layers[0]].patches]
+            total = reduce(add, map(by_layer.__getitem__, alike))
+            by_layer |= dict.fromkeys(alike, replace(total, is_pooled=True))
+        return {layer.outputs[0]: moments for layer, moments in by_layer.items()}
 
 
 class PatchSampler:

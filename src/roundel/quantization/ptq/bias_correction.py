@@ -73,7 +73,7 @@ class _InputNoise(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, moments: Moments) -> "_InputNoise":
-        if not x.is_quantized or x.dtype.numpy.kind == "f":
+        if not x.is_quantized or x.dtype.numpy.kind == "f" or moments.is_pooled:
             return cls(np.zeros_like(moments.sums), np.zeros_like(moments.sums))
         step, (least, most) = np.float32(x.scale), (end - x.zero_point for end in x.dtype.limits)
         count = sum(map(len, moments.pixels))

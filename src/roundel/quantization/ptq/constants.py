@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
+from zlib import crc32
 
 import numpy as np
 
@@ -83,6 +84,8 @@ class QuantizedConstants:
         self._with_range = save_min_max
         self._copied: set[Tensor] = set()
         self._rounded: dict[tuple[Tensor, object], Tensor] = {}
+        self._contents: dict[tuple[int, int], Array] = {}
+        self._copies: dict[object, Tensor] = {}
 
     def name_for(self, source: Tensor) -> str:
         is_first = source not in self._copied
@@ -90,7 +93,20 @@ class QuantizedConstants:
         return source.name if is_first else self.names.fresh(source.name)
 
     def stored(self, source: Tensor, qparams: QParams, stored: Array) -> Tensor:
-        return qparams.constant(self.name_for(source), stored, with_range=self._with_range)
+        tensor = qparams.constant(self.name_for(source), stored, with_range=self._with_range)
+        return self._interned(source, tensor)
+
+    def _interned(self, source: Tensor, tensor: Tensor) -> Tensor:
+        """Returns an equal copy of the source if there is one. Equal bytes share their memory."""
+        assert tensor.data is not None
+        data = self._contents.setdefault((tensor.data.size, crc32(tensor.data.data)), tensor.data)
+        if not np.array_equal(data, tensor.data):
+            return tensor
+        quantization = tensor.quantization
+        assert quantization is not None
+        scales = quantization.scales.tobytes(), quantization.zero_points.tobytes()
+        key = source, id(data), tensor.dtype, *scales
+        return self._copies.setdefault(key, replace(tensor, data=data))
 
     def quantize(self, source: Tensor, qparams: QParams, *, as_float: bool = False) -> Tensor:
         if (key := (source, qparams.key)) not in self._rounded:
@@ -120,4 +136,5 @@ class QuantizedConstants:
             quantized, -1.5 * _MAX_ACCUMULATOR[dtype], 1.5 * _MAX_ACCUMULATOR[dtype]
         ).astype(dtype.numpy)
         quantization = replace(Quantization.of(scales), axis=max(values.ndim - 1, 0))
-        return Tensor.constant(self.name_for(source), stored.reshape(values.shape), quantization)
+        tensor = Tensor.constant(self.name_for(source), stored.reshape(values.shape), quantization)
+        return self._interned(source, tensor)

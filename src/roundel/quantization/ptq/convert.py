@@ -24,6 +24,7 @@ from roundel.quantization.scheme import LAYER_TYPES, Scheme
 from roundel.quantization.subgraphs.boundaries import Boundaries, cell_precisions
 from roundel.quantization.subgraphs.cells import Cells
 from roundel.quantization.subgraphs.junctions import loop_control, with_subgraphs
+from roundel.quantization.subgraphs.observed import unobserved_nodes
 
 #: A tanh is within half an output step of ±1 beyond the atanh of this, by the width of a step.
 _FLAT_TANH = {1: 1 - 2.0**-8, 2: 1 - 2.0**-16}
@@ -73,7 +74,7 @@ def apply(
     # Training has chosen the scales, and with them the types.
     cells = Cells(split, wanted=scheme.dtype is DType.INT8 and not trained_qparams)
     overrides = cell_precisions(cells, scheme) | with_subgraphs(split, overrides)
-    refused = loop_control(split)
+    refused = loop_control(split) | unobserved_nodes(split, all_ranges)
     while True:
         constants = QuantizedConstants(model, save_min_max=scheme.save_min_max)
         pinned = dict(trained_qparams)

@@ -25,6 +25,7 @@ from roundel.quantization.editing import input_named, with_constants
 from roundel.quantization.floats import value_of
 from roundel.quantization.ptq.equalization_groups import EqualizationGroup, find_equalization_groups
 from roundel.quantization.scheme import Scheme
+from roundel.quantization.subgraphs.shared_weights import sharing_weights
 
 #: A channel makes up at most this power of its shortfall. The rest is room for samples not seen.
 _MAX_STRENGTH = 0.75
@@ -78,7 +79,11 @@ def equalize(
     RELU6 are not replaced. `shared` probes the model's float activations.
     """
     probed = set(shared.probe.tensors)
+    # Rescaling one user of shared weights would leave the file with two copies.
+    nodes = (node for graph in model.graphs for node in graph.nodes)
+    sharing = {layer for layers in sharing_weights(nodes) for layer in layers}
     groups = find_equalization_groups(model.main)
+    groups = (group for group in groups if sharing.isdisjoint((*group.writers, *group.readers)))
     equalization_groups = [group for group in groups if probed.issuperset(group.tensors)]
     earlier = RewriteRecord.of(model)
     if not equalization_groups or earlier.steps:

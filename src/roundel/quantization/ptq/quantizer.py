@@ -150,15 +150,19 @@ class Quantizer:
         return self._observer.ranges(set(self._observer.probe.tensors) - narrow | cells.tensors)
 
     def _refined(self, layer: WeightedLayer) -> tuple[WeightedLayer, Adjustment]:
-        """Each layer is refined once for each way of storing its weights and its input."""
-        output = layer.node.outputs[0]
-        key, moments = (output, layer.qparams.key, _stored_as(layer.x)), self.moments[output]
+        """Each layer is refined once for each way of storing its weights and its input.
+
+        Layers that share their weights, and so their moments, are rounded as one. Their biases
+        stay, since the mean of all their inputs need not be near that of any.
+        """
+        moments = self.moments[layer.node.outputs[0]]
+        is_shared = moments.is_pooled
+        key = id(moments), layer.qparams.key, None if is_shared else _stored_as(layer.x)
         if key not in self._adjusted:
             is_clipped = layer.qparams.dtype is DType.INT4 and self._uses_gptq
             clipped = with_clipping(layer, moments) if is_clipped else layer
-            adjustment = refine_layer(
-                clipped, moments, rounding=self._uses_gptq, bias=self._corrects_bias
-            )
+            corrects = self._corrects_bias and not is_shared
+            adjustment = refine_layer(clipped, moments, rounding=self._uses_gptq, bias=corrects)
             self._adjusted[key] = clipped.threshold, adjustment
         threshold, adjustment = self._adjusted[key]
         return layer if threshold is None else replace(layer, threshold=threshold), adjustment

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ops import declaration_of, make_node
+from roundel.ops.core.value import int32s
 from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.recurrent.lstm import SequenceLstm
 from roundel.quantization.calibration.ranges import with_min_max
@@ -28,6 +29,7 @@ from roundel.quantization.subgraphs.boundaries import Boundaries
 from roundel.quantization.subgraphs.junctions import Junction
 
 _F32 = DType.FLOAT32
+_COMPACT_FROM_BYTES = 1024
 
 
 class QuantizingRewriter:
@@ -92,7 +94,18 @@ class QuantizingRewriter:
         self, tensors: Sequence[Tensor], junctions: Sequence[Junction | None]
     ) -> tuple[Tensor, ...]:
         pairs = zip(tensors, map(self._boundaries.stored_as, junctions), strict=True)
-        return tuple(self._use(tensor, *stored) for tensor, stored in pairs)
+        return tuple(self._compact(self._use(tensor, *stored)) for tensor, stored in pairs)
+
+    def _compact(self, tensor: Tensor) -> Tensor:
+        """Broadcasts one element in place of a large uniform constant, such as an empty stack."""
+        values = tensor.value if is_constant(tensor) and tensor.is_quantized else None
+        if values is None or values.nbytes < _COMPACT_FROM_BYTES or values.min() != values.max():
+            return tensor
+        fresh, result = self._constants.names.fresh, replace(tensor, data=None)
+        element = Tensor.constant(fresh("element"), values.flat[:1], tensor.quantization)
+        shape = Tensor.constant(fresh("shape"), int32s(values.shape))
+        self._nodes.append(make_node("BROADCAST_TO", [element, shape], result))
+        return result
 
     def _with_output_names(self, graph: Graph) -> Graph:
         """ONE names an output after its conversion. In int8 the interface keeps its names."""

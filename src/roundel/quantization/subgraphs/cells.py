@@ -26,6 +26,7 @@ from roundel.quantization.subgraphs.junctions import DisjointSets, Junctions
 
 #: LiteRT has these in int16 and tflite-micro does not, so they take that type only in a cell.
 LITERT_INT16 = frozenset({"GATHER", "FILL", "REVERSE_SEQUENCE"})
+_SLICING = "UNPACK", "SPLIT", "SLICE", "STRIDED_SLICE"
 
 
 class Cells:
@@ -59,10 +60,16 @@ class Cells:
         self.nodes.update(node for node in moving if self.tensors.issuperset(node.outputs))
         for node in filter(self.nodes.__contains__, nodes):
             self._absorb(self._on_one_scale(node))
+        self.nodes.update([node for node in nodes if self._slices_steps(node)])
 
     def feeds_sigmoid(self, tensor: Tensor) -> bool:
         readers = self._use_def.consumers(tensor)
         return any(issubclass(declaration_of(node), Sigmoid) for node in readers)
+
+    def _slices_steps(self, node: Node) -> bool:
+        """Whether it cuts out an unrolled cell's inputs, which can then be widened all at once."""
+        readers = [reader for tensor in node.outputs for reader in self._use_def.consumers(tensor)]
+        return node.op in _SLICING and bool(readers) and self.nodes.issuperset(readers)
 
     def _join_at_junctions(self) -> None:
         fills: set[Tensor] = set()

@@ -10,8 +10,9 @@ from roundel.evaluation.subgraphs import (
     variable_uses,
 )
 from roundel.formats.flatbuffer.calls import called_graphs
-from roundel.ir import DType, Model, Tensor
-from roundel.quantization.floats import is_constant
+from roundel.ir import DType, Model, Node, Tensor
+from roundel.quantization.calibration.ranges import Ranges
+from roundel.quantization.floats import floats_in, is_constant
 
 
 def float_activations(model: Model, data: Dataset | None = None) -> list[Tensor]:
@@ -28,6 +29,19 @@ def float_activations(model: Model, data: Dataset | None = None) -> list[Tensor]
     found = (tensor for graph in probed_graphs(model, running) for tensor in activations(graph))
     stale = _stale_tensors(model, set(entries) - set(running))
     return [t for t in dict.fromkeys(found) if t.dtype is DType.FLOAT32 and t not in stale]
+
+
+def unobserved_nodes(model: Model, ranges: Ranges) -> dict[Node, str]:
+    """Returns the nodes of the graphs in which calibration saw nothing computed, with the cause."""
+    keys = {signature.graph: signature.key for signature in model.signatures}
+    found: dict[Node, str] = {}
+    for index, graph in enumerate(model.graphs[1:], 1):
+        computed = floats_in([tensor for node in graph.nodes for tensor in node.outputs])
+        if computed and ranges.keys().isdisjoint(computed):
+            cause = "calibration did not reach its subgraph"
+            cause = f"signature {keys[index]!r} has no data" if index in keys else cause
+            found |= dict.fromkeys(graph.nodes, cause)
+    return found
 
 
 def _stale_tensors(model: Model, idle: set[int]) -> set[Tensor]:
