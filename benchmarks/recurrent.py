@@ -49,17 +49,28 @@ def normal(*shape: int) -> Array:
     return RNG.standard_normal(shape, np.float32)
 
 
+def layer(op: str, units: int) -> tuple[str, dict[str, Array]]:
+    """Returns a layer's graph in ONNX's syntax, and its weights."""
+    options, rows = ", linear_before_reset=1" if op == "GRU" else "", GATES[op] * units
+    text = f"""g (float[steps, batch, {FEATURES}] x) => (float[?, ?, ?, ?] y) {{
+        y = {op}<hidden_size={units}{options}>(x, w, r, b) }}"""
+    return text, {
+        "w": normal(1, rows, FEATURES) / FEATURES**0.5,
+        "r": normal(1, rows, units) / (2 * units**0.5),
+        "b": normal(1, 2 * rows),
+    }
+
+
+def save(text: str, constants: Mapping[str, Array], path: Path) -> None:
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in constants.items())
+    onnx.save(model, path)
+
+
 def cases() -> Iterator[Case]:
-    for op, gates in GATES.items():
+    for op in GATES:
         for units, batch, lengths in SIZES:
-            options = ", linear_before_reset=1" if op == "GRU" else ""
-            text = f"""g (float[steps, batch, {FEATURES}] x) => (float[?, ?, ?, ?] y) {{
-                y = {op}<hidden_size={units}{options}>(x, w, r, b) }}"""
-            weights = {
-                "w": normal(1, gates * units, FEATURES) / FEATURES**0.5,
-                "r": normal(1, gates * units, units) / (2 * units**0.5),
-                "b": normal(1, 2 * gates * units),
-            }
+            text, weights = layer(op, units)
             inputs = {steps: {"x": normal(steps, batch, FEATURES)} for steps in lengths}
             yield f"{op}, {units} units, batch {batch}", text, weights, inputs
     for label, text in LOOPS.items():
@@ -77,9 +88,7 @@ def least_seconds(*calls: Callable[[], object]) -> list[float]:
 def measure(case: Case, path: Path) -> Iterator[str]:
     """Prints a row for each number of steps, and yields the missed goals."""
     label, text, constants, input_sets = case
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in constants.items())
-    onnx.save(model, path)
+    save(text, constants, path)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session, peer = roundel.Session(path, threads=1), onnxruntime.InferenceSession(path, options)

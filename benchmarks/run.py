@@ -23,6 +23,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "latency": ["latency.py", corpus, "--chart", PAGE.with_name("speed.svg")],
         "large-models": ["large_models.py"],
         "recurrent": ["recurrent.py"],
+        "quantized-recurrent": ["quantized_recurrent.py"],
         "threads": ["threads.py", corpus],
         "targets": ["targets.py", corpus],
         "arm": ["instructions.py", corpus],
