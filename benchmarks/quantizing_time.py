@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from common.command import finish
+from shapes.models import model_path
 
 MODELS = ("mobilenet_v3_large", "efficientnet_b0", "resnet50", "convnext_tiny", "deit_tiny")
 MAX_RATIO = 1.5
@@ -30,7 +31,11 @@ _ROUNDEL = _SCRIPT.format(
     imports="from roundel import quantize", call="quantize(path, samples, 'int8')"
 )
 _NNCF = _SCRIPT.format(
-    imports="import nncf, nncf.openvino.quantization.quantize_model, openvino",
+    # NNCF imports much as it goes, so it first quantizes a tiny model.
+    imports="import nncf, openvino, openvino.opset13 as ops\n"
+    "x, ones = ops.parameter([4, 4], np.float32), np.ones((4, 4), np.float32)\n"
+    "tiny = openvino.Model(ops.matmul(x, ones, False, True), [x])\n"
+    "nncf.quantize(tiny, nncf.Dataset([ones]), subset_size=1)",
     call="kind = nncf.ModelType.TRANSFORMER if 'deit' in os.path.basename(path) else None\n"
     "model, data = openvino.Core().read_model(path), nncf.Dataset(samples[:, None])\n"
     "nncf.quantize(model, data, subset_size=32, model_type=kind)",
@@ -53,10 +58,7 @@ def main() -> None:
     print("| Model | Roundel, s | NNCF, s | Ratio |\n|---|--:|--:|--:|")
     missed = []
     for name in arguments.models:
-        if not (path := arguments.folder / f"{name}.onnx").exists():
-            arguments.folder.mkdir(parents=True, exist_ok=True)
-            exporter = Path(__file__).parent / "peers" / "export_torch.py"
-            subprocess.run([arguments.peer_python, exporter, name, path], check=True)
+        path = model_path(name, arguments.folder, arguments.peer_python)
         ours = seconds(sys.executable, _ROUNDEL, path)
         theirs = seconds(arguments.peer_python, _NNCF, path)
         print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f}× |", flush=True)
