@@ -84,6 +84,14 @@ def test_litert_runs_what_is_saved_for_it(form, tmp_path):
     assert is_packed == (form.get("half", False) and form["size"] == 32)
 
 
+def test_quantizing_to_int8_unpacks_the_blocks():
+    model = network(**FORMS[5], rows=3)
+    quantized = roundel.quantize(roundel.Model(model), [picks(3)], to="int8")
+    assert not any(tensor.blocks for tensor in quantized._ir.main.tensors)
+    got = roundel.Session(quantized, engine="reference", float_io=True).run(*picks(3))
+    assert_agree(got, interpret(model, picks(3)), tolerance=0.03)
+
+
 def test_exported_c_agrees():
     cases = [(network(**form, rows=3, channels=7), [np.int32([6, 0, 3])]) for form in FORMS[:4]]
     assert_exports_agree(cases, "portable", runs=1)
