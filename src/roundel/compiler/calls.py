@@ -1,12 +1,13 @@
 """Turns lowered actions into calls, and generates the code of each distinct kernel once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from roundel.compiler.lower import LoweredStep, Nested
 from roundel.compiler.program import Call, ParallelCall, StepInfo
 from roundel.compiler.shape_actions import Check, Reserve, ShapeAction
-from roundel.ir import Dim, Tensor
+from roundel.compiler.symbol_renaming import renamed, without_data_symbols
+from roundel.ir import Dim, Symbol, Tensor
 from roundel.ir.dims import product, size_hint
 from roundel.ir.guards import Guard
 from roundel.kernels.control import Branch, Failing, Part, Repeat, Tree, While
@@ -52,6 +53,8 @@ class CallTranslator:
         self._reservations: list[Reserve] = []
         self.parallel_calls = 0
         self.generated: dict[Kernel, Generated] = {}
+        #: For kernels that are equal but for their symbols, the first and its symbols.
+        self._firsts: dict[Hashable, tuple[Kernel, list[Symbol]]] = {}
         self.faults: list[tuple[str, str, str]] = []
         self.guards: dict[Guard, None] = {}
         self.loops = False
@@ -129,9 +132,14 @@ class CallTranslator:
             action = action.kernel
         assert isinstance(action, Kernel)
         key, arguments = abstract(action)
-        if key not in self.generated:
+        pattern, symbols = without_data_symbols(key)
+        first, first_symbols = self._firsts.setdefault(pattern, (key, symbols))
+        if first not in self.generated:
             name = f"{type(key).__name__.lstrip('_')}_{len(self.generated)}"
             self.generated[key] = generate(key, name, self.target)
-        function, extras = self.generated[key]
+        function, extras = self.generated[first]
+        if symbols != first_symbols:
+            names = dict(zip(first_symbols, symbols, strict=True))
+            extras = tuple(symbol and renamed(symbol, names) for symbol in extras)
         assert fault is not None or None not in extras, f"{function.name} can fail"
         return Call(function.name, tuple(arguments), key.rows, extras, fault)

@@ -7,6 +7,7 @@ from roundel.compiler.program import HOST_FAILED, POOL_SLOTS, Call, ParallelCall
 from roundel.compiler.shape_actions import Bind, Check, Load, Reserve, ShapeAction
 from roundel.compiler.table_code import TableCode
 from roundel.ir import Dim, Tensor
+from roundel.ir.dims import terms_of
 from roundel.kernels.control import Branch, Repeat, Tree, While
 from roundel.lang import I32, INDEX, U8, Builder, Function, Index, Pointer, Value
 
@@ -17,6 +18,7 @@ POLL = "roundel_interrupted"
 _CALLS_PER_PART = 64
 #: This takes some tens of milliseconds.
 _WORK_BETWEEN_POLLS = 200_000_000
+_LONG_SUM_TERMS = 8
 
 Hook: TypeAlias = Callable[[Builder, Pointer, int], None]
 
@@ -53,6 +55,21 @@ class _CallerEmitter(TableCode):
         super().__init__(builder, program.manifest)
         self.program = program
         self.parts = parts
+        #: The last long sum in this run of straight code, and its value.
+        self._last_sum: tuple[Dim, Index] = (0, 0)
+
+    def size(self, dim: Dim) -> Index:
+        """Computes a long sum from the last one if it can, as the offsets of a concatenation.
+
+        Otherwise the code would grow with the square of the number of pieces.
+        """
+        if len(terms_of(dim)) < _LONG_SUM_TERMS:
+            return super().size(dim)
+        last, value = self._last_sum
+        is_near = len(terms_of(dim - last)) < len(terms_of(dim))
+        value = value + super().size(dim - last) if is_near else super().size(dim)
+        self._last_sum = dim, value
+        return value
 
     def emit_function(self, items: Sequence[_Item]) -> Function:
         self.emit_sequence(items)
@@ -60,9 +77,13 @@ class _CallerEmitter(TableCode):
         return self.builder.function
 
     def emit_sequence(self, items: Sequence[_Item]) -> None:
+        self._last_sum = 0, 0
         if len(items) <= _CALLS_PER_PART or self.counters:
             for item in items:
                 self.emit_item(item)
+                if not isinstance(item, Call | Check | Reserve):
+                    self._last_sum = 0, 0
+            self._last_sum = 0, 0
             return
         for first in range(0, len(items), _CALLS_PER_PART):
             part = _CallerEmitter(self.program, self.parts, Builder("part"))

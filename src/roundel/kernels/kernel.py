@@ -95,7 +95,7 @@ class Generated(NamedTuple):
 
 
 @cache
-def _may_hold_views(kind: type) -> bool:
+def may_hold_views(kind: type) -> bool:
     return is_dataclass(kind) and not issubclass(kind, Isa | Target | Polynomial | Symbol)
 
 
@@ -107,7 +107,7 @@ def map_views(holder: _Holder, change: Callable[[View], View]) -> _Holder:
         item = change(item)
     elif kind is tuple:
         item = tuple([map_views(element, change) for element in item])
-    elif _may_hold_views(kind):
+    elif may_hold_views(kind):
         item = kind(**{name: map_views(value, change) for name, value in vars(item).items()})
     result: _Holder = item
     return result
@@ -129,7 +129,7 @@ def _named_views(holder: object) -> list[tuple[str, View]]:
         elif kind is tuple:
             for part in item:
                 visit(part, field)
-        elif _may_hold_views(kind):
+        elif may_hold_views(kind):
             for name, part in vars(item).items():
                 visit(part, _PARAMETER_NAMES.get(name, name) or field)
 

@@ -17,7 +17,7 @@ from roundel.ir import Array, Dim, DType, Graph, Node, Shape, Symbol, Tensor
 from roundel.ir.analysis import remove_dead_nodes
 from roundel.ir.dims import free_symbols, is_static, replaced, size_hint, substitute
 from roundel.ir.graph import Binding
-from roundel.ir.guards import Guard, ShapeEnv
+from roundel.ir.guards import Guard, ShapeEnv, must_be_at_most
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops import Operator, bind, make_node
 from roundel.ops.control.control_flow import CallGraph, ControlFlow, If, While, expect_one_condition
@@ -175,6 +175,8 @@ class _GuardedInferrer(Inferrer):
         self.nodes.append(replace(node, outputs=(full, *rest, length), output_shape_hints=hints))
         symbol = self._new_symbol(f"{prefix}_length", max(size_hint(full.shape[0]) // 2, 2))
         self._add_read(length, (Binding(symbol, 0, 0),), node)
+        # This always holds. With the guard, the slice needs no check of its own.
+        must_be_at_most(replaced(symbol), full.shape[0])
         result = replace(full, shape=(replaced(symbol), *full.shape[1:]))
         begin = Tensor.constant("", np.zeros(full.rank, np.int64))
         size = symbolic_tensor(begin, np.array(result.shape, object))
