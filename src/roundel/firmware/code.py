@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from roundel.compiler.static_program import compile_static
 from roundel.errors import UnsupportedError
+from roundel.firmware.bounded import with_padded_nms
 from roundel.firmware.graph import static_graph
 from roundel.firmware.header import print_header
 from roundel.firmware.plan import ExportPlan
@@ -86,8 +87,9 @@ def generate(
     """
     graph = LazyGraph(model, float_io=False, signature=signature).graph
     shapes = input_shapes or [tensor.static_shape for tensor in graph.inputs]
+    graph, padded = with_padded_nms(graph, shapes)
     static, guards, notes = static_graph(graph, shapes)
-    notes += about
+    notes += [*padded, *about]
     program = compile_static(static, target, ram=ram, any_weights=blob)
     plan = ExportPlan(name, target, program, blob, guards)
     if max(sizes := (plan.constant_bytes, plan.ram_bytes)) > _MAX_BYTES:

@@ -3,7 +3,8 @@
 Start with `core.declaration`, whose `Operator` documents all that a declaration can say.
 
 - `core` has what declarations are written with, and the graph builder, linking and shape inference.
-- `nn`, `math`, `tensor`, `recurrent`, `signal` and `control` have the operators, a file per family.
+- `nn`, `math`, `tensor`, `recurrent`, `signal`, `vision` and `control` have the operators, a file
+  per family.
 - `numerics` has the bit-exact arithmetic of quantized operators.
 """
 

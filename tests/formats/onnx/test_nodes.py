@@ -19,7 +19,8 @@ FAMILIES = re.compile(
     r"Conv(Transpose)?|Gemm|MatMul|(Global)?(Average|Max|Lp)Pool|\w+Normalization|LRN|Reduce\w+|"
     r"Arg(Max|Min)|(Leaky|P|Thresholded)?Relu|(C|S|G)?[Ee]lu|(Hard)?(Sigmoid|Swish)|Tanh|Mish|Clip|"
     r"(Log)?Soft\w*?(max|plus|sign)|Resize|Pad|Slice|Gather(Elements|ND)?|LSTM|GRU|RNN|"
-    r"DFT|STFT"
+    r"NonMaxSuppression|(Affine)?Grid(Sample)?|RoiAlign|DeformConv|Col2Im|MaxUnpool|Unique|"
+    r"Scatter(Elements|ND)|TensorScatter|DFT|STFT"
 )
 NATIVE_SHARE = 1 if os.environ.get("ROUNDEL_ONNX_NATIVE") else 0.05
 SHARES = 2

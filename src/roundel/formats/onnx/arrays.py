@@ -4,14 +4,20 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
+from roundel.formats.onnx.values import builder_of, constant_ints, static_dim, symbolic_elements
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product
 from roundel.ops.core.builder import GraphBuilder
-from roundel.ops.core.checks import expect
+from roundel.ops.core.checks import INDEX_TYPES, expect
 from roundel.ops.core.declaration import InferredShape
 from roundel.ops.core.value import Operand, Value, concatenate, int32s, where
 from roundel.ops.numerics.fixed_point import INT32_MAX
+from roundel.ops.vision.batched_nms import NMS_CODE
+
+#: Each element that these give is one of their first input's.
+_KEEP_POSITIONS = frozenset(
+    {"CAST", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "GATHER"}
+)
 
 
 def scalar(x: Value) -> Value:
@@ -33,9 +39,22 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     return concatenate([value for value in values if value.shape[axis] != 0] or values[:1], axis)
 
 
+def _holds_positions(indices: Value) -> bool:
+    """Whether the values come from an operator that finds positions, so that none is negative."""
+    tensor = indices.tensor
+    while node := builder_of(indices).producers.get(tensor):
+        if node.op not in _KEEP_POSITIONS or node.operands[0].dtype not in INDEX_TYPES:
+            finds = node.op in ("WHERE", "ARG_MAX", "ARG_MIN") or node.custom_code == NMS_CODE
+            return finds or (node.op == "TOPK_V2" and tensor is node.outputs[1])
+        tensor = node.operands[0]
+    return False
+
+
 def wrap_negative(indices: Value, count: Value) -> Value:
     """Adds `count` to the negative indices, which count from the end."""
     if indices.array is not None and not (indices.array < 0).any():
+        return indices
+    if _holds_positions(indices):
         return indices
     return where(indices < 0, indices + count.astype(indices.dtype), indices)
 

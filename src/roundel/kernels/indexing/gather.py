@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from roundel.ir import Dim, DType
 from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View
 from roundel.lang import I64, INDEX, U64, Index, Value, maximum, minimum, select
 
@@ -109,7 +110,7 @@ class Gather(Kernel):
 
 @dataclass(frozen=True)
 class Scatter(Kernel):
-    """Writes slices in order, or adds them to the output."""
+    """Writes slices in order, or combines them with the output."""
 
     #: [pick, slice]
     updates: View
@@ -117,7 +118,7 @@ class Scatter(Kernel):
     flat_indices: View
     #: [flat index, slice]
     output: View
-    adds: bool
+    fold: ReduceOp | None
 
     def emit(self, builder: KernelBuilder) -> None:
         lanes = builder.isa.lanes_of(self.output.element)
@@ -127,10 +128,33 @@ class Scatter(Kernel):
             destination = builder.pointer(self.output, [flat_index])
             for column, count in builder.sweep(0, builder.size(self.output.shape[1]), lanes):
                 value = (source + column).load(count)
-                if self.adds:
+                if self.fold:
                     before = (destination + column).load(count)
-                    value = before | value if self.output.dtype is DType.BOOL else before + value
+                    is_logical = self.output.dtype is DType.BOOL
+                    value = before | value if is_logical else self.fold.combine(before, value)
                 (destination + column).store(value, count)
+
+
+@dataclass(frozen=True)
+class ScatterAlongAxis(Kernel):
+    """Like `Scatter`, for single elements. Fails with an index, its axis and length."""
+
+    #: These two have one shape.
+    updates: View
+    indices: View
+    #: The output, with a stride of 0 along the axis of the coordinate.
+    output: View
+    coordinate: Coordinate
+    fold: ReduceOp | None
+
+    def emit(self, builder: KernelBuilder) -> None:
+        with builder.nest(self.indices.shape) as position:
+            raw_index = builder.pointer(self.indices, position).load().to(I64)
+            index = self.coordinate.checked(builder, raw_index).to(INDEX)
+            offset = index * builder.size(self.coordinate.stride)
+            place = builder.pointer(self.output, position) + offset
+            value = builder.pointer(self.updates, position).load()
+            place.store(self.fold.combine(place.load(), value) if self.fold else value)
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,26 @@ from roundel.ir import DType
 from roundel.kernels.indexing.heap import Heap, HeapEntry
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
-from roundel.lang import BOOL, I32, INDEX, Index, Value, Variable, maximum, minimum, select
+from roundel.lang import BOOL, I32, INDEX, Index, Pointer, Value, Variable, maximum, minimum, select
 from roundel.lang.libm.exponential import exp_of_negative
 
 
-class _Box(NamedTuple):
+class Box(NamedTuple):
     #: Both are y and x.
     least: Sequence[Value]
     greatest: Sequence[Value]
+
+    @classmethod
+    def load(cls, first: Pointer, step: Index = 1) -> "Box":
+        """Reads any two opposite corners."""
+        y1, x1, y2, x2 = ((first + n * step).load() for n in range(4))
+        return cls((minimum(y1, y2), minimum(x1, x2)), (maximum(y1, y2), maximum(x1, x2)))
 
     @property
     def area(self) -> Value:
         return (self.greatest[0] - self.least[0]) * (self.greatest[1] - self.least[1])
 
-    def overlap(self, other: "_Box") -> Value:
+    def overlap(self, other: "Box") -> Value:
         """Returns the intersection over union (IoU)."""
         height, width = (
             minimum(self.greatest[axis], other.greatest[axis])
@@ -38,6 +44,20 @@ class _Box(NamedTuple):
             intersection / (area + other_area - intersection),
             0.0,
         )
+
+
+def gather_candidates(
+    builder: KernelBuilder, heap: Heap, scores: View, row: Sequence[Index], floor: View
+) -> Variable:
+    """Makes a heap of the boxes whose scores in one row are above `floor`, and returns its size."""
+    size, least = builder.variable(builder.index(0)), builder.pointer(floor).load()
+    with builder.loop(0, builder.size(scores.shape[-1])) as box:
+        score = builder.pointer(scores, [*row, box]).load()
+        with builder.when(score > least):
+            heap.write(size.value, HeapEntry(score, builder.index(box).to(I32)))
+            size.value += 1
+    heap.heapify(size.value)
+    return size
 
 
 @dataclass(frozen=True)
@@ -76,23 +96,14 @@ class SelectBoxes(Kernel):
             builder, builder.pointer(self.scratch[0]), builder.pointer(self.scratch[1]), True
         )
         with builder.loop(0, builder.size(self.scores.shape[0])) as row:
-            size = self._gather_candidates(builder, heap, row)
+            size = gather_candidates(builder, heap, self.scores, [row], self.floor)
+            with builder.loop(0, size.value) as place:
+                builder.pointer(self.scratch[2], [heap.read(place).index.to(INDEX)]).store(0)
             limit = minimum(size.value, builder.size(self.chosen.shape[1]))
             count = builder.variable(builder.index(0))
             with builder.while_(lambda: (size.value > 0) & (count.value < limit)):
                 self._consider_best(builder, heap, row, size, count)
             builder.pointer(self.counts, [row]).store(count.value.to(I32))
-
-    def _gather_candidates(self, builder: KernelBuilder, heap: Heap, row: Index) -> Variable:
-        size, floor = builder.variable(builder.index(0)), builder.pointer(self.floor).load()
-        with builder.loop(0, builder.size(self.scores.shape[1])) as box:
-            score = builder.pointer(self.scores, [row, box]).load()
-            with builder.when(score > floor):
-                heap.write(size.value, HeapEntry(score, builder.index(box).to(I32)))
-                builder.pointer(self.scratch[2], [box]).store(0)
-                size.value += 1
-        heap.heapify(size.value)
-        return size
 
     def _consider_best(
         self, builder: KernelBuilder, heap: Heap, row: Index, size: Variable, count: Variable
@@ -132,8 +143,6 @@ class SelectBoxes(Kernel):
                     score.value *= exp_of_negative(-0.5 / sigma * overlap * overlap)
         return survives.value, score.value
 
-    def _box(self, builder: KernelBuilder, index: Value) -> _Box:
-        y1, x1, y2, x2 = (
-            builder.pointer(self.boxes, [index.to(INDEX), n]).load() for n in range(4)
-        )
-        return _Box((minimum(y1, y2), minimum(x1, x2)), (maximum(y1, y2), maximum(x1, x2)))
+    def _box(self, builder: KernelBuilder, index: Value) -> Box:
+        first = builder.pointer(self.boxes, [index.to(INDEX)])
+        return Box.load(first, builder.size(self.boxes.strides[1]))

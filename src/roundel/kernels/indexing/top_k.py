@@ -13,6 +13,15 @@ from roundel.lang import I32, INDEX, Index, Value, select
 _ONE = ChannelBlock.of(1)
 
 
+def sort_key(x: Value) -> Value:
+    """Returns an integer in the same order as x, with both zeros alike and NaN greatest."""
+    if not x.type.is_float:
+        return x
+    bits = x.bitcast(I32)
+    magnitude = bits & I32.limits[1]
+    return select(x.not_equal(x), I32.limits[1], select(bits < 0, -magnitude, magnitude))
+
+
 @dataclass(frozen=True)
 class TopK(Kernel):
     """Ranks each row, which has at least k elements.
@@ -65,10 +74,5 @@ class TopK(Kernel):
         return load_block(builder, self.x, builder.pointer(self.x, [row, index]), _ONE)
 
     def _entry(self, builder: KernelBuilder, row: Index, index: Index) -> HeapEntry:
-        key = x = self._load(builder, row, index)
-        if x.type.is_float:
-            # Integers in the same order as the floats, with both zeros alike.
-            bits = x.bitcast(I32)
-            magnitude = bits & I32.limits[1]
-            key = select(x.not_equal(x), I32.limits[1], select(bits < 0, -magnitude, magnitude))
+        key = sort_key(self._load(builder, row, index))
         return HeapEntry(key, builder.index(index).to(I32))

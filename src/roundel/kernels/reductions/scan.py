@@ -1,4 +1,4 @@
-"""Computes cumulative sums along an axis, in chunks to limit the rounding error."""
+"""Computes running products, and running sums in chunks to limit the rounding error."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from roundel.ir import Dim
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.reductions.fold import Reducer, summation_chunks
+from roundel.kernels.reductions.fold import ReduceOp, Reducer, summation_chunks
 from roundel.kernels.view import View
 from roundel.lang import Index
 
@@ -34,7 +34,9 @@ class Scan(Kernel):
         length, combine = builder.size(self.x.shape[1]), self.reducer.fold.combine
         identity = self.reducer.start(builder, self.x, block.lanes)
         earlier = builder.variable(identity)
-        for start, count in summation_chunks(builder, length):
+        # A chunk of a product could overflow where the whole product does not.
+        is_sum = self.reducer.fold is ReduceOp.SUM
+        for start, count in summation_chunks(builder, length) if is_sum else [(0, length)]:
             partial = builder.variable(identity)
             with builder.loop(start, start + count) as index:
                 position = [row, length - 1 - index if self.reverse else index, column]

@@ -1,17 +1,19 @@
-"""Declares WHERE, UNIQUE and HASHTABLE_LOOKUP, which search a tensor for values."""
+"""Declares WHERE, UNIQUE and HASHTABLE_LOOKUP, which search a tensor, and a sort of rows."""
 
 from typing import ClassVar
 
 import numpy as np
 
 from roundel.ir import Array, Dim, DType, Tensor
+from roundel.ir.guards import must_be_at_most
 from roundel.ir.tensor import MAX_RANK
-from roundel.ops.core.checks import CARRIED_TYPES, expect_equal, expect_rank
-from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.checks import CARRIED_TYPES, expect, expect_equal, expect_rank
+from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, operator
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.traits import Support
 from roundel.ops.tensor.base import DATA, INDEX, each_type, filled, scalar_like
 
+ARGSORT_ROWS_CODE = "RoundelArgsortRows"
 _COMPARABLE = tuple(t for t in CARRIED_TYPES if t not in (DType.FLOAT16, DType.COMPLEX64))
 
 
@@ -64,6 +66,25 @@ class Unique(Operator):
         order = np.argsort(firsts)
         places = np.argsort(order)[sorted_places]
         return [x[firsts[order]], places.astype(self.outputs[1].dtype.numpy)]
+
+
+@custom_operator(ARGSORT_ROWS_CODE)
+class ArgsortRows(Operator):
+    """The indices of a matrix's rows in lexicographic order. It is stable, and NaN is greatest."""
+
+    x: Tensor
+
+    signatures = (((DType.FLOAT32, *INDEX), DType.INT32),)
+
+    def check(self) -> None:
+        expect_rank(self.x, 2)
+        expect(must_be_at_most(1, self.x.shape[1]), f"tensor {self.x} has no columns")
+
+    def infer(self) -> InferredShape:
+        return self.x.shape[:1]
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.lexsort(x.T[::-1]), np.int32)
 
 
 @operator("HASHTABLE_LOOKUP")

@@ -6,8 +6,9 @@ GRU and ATTENTION, which need state and subgraphs, are decomposed in `recurrent`
 from dataclasses import replace
 
 from roundel.errors import UnsupportedError
-from roundel.ir import DType, Model, Node, Tensor
+from roundel.ir import Dim, DType, Model, Node, Symbol, Tensor
 from roundel.ops import Operator
+from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.linking import without_fused_tanh
 from roundel.ops.nn.attention import Rope
 from roundel.ops.nn.bcq import BcqFullyConnected, BcqGather, BcqMatrix
@@ -17,6 +18,9 @@ from roundel.ops.nn.integer_products import ConvInteger, IntegerProduct, MatMulI
 from roundel.ops.nn.matmul import FullyConnected, WeightsFormat
 from roundel.ops.nn.normalization import RmsNorm, real_values
 from roundel.ops.signal.dft import Dft
+from roundel.ops.tensor.scatter_into import ScatterElements, ScatterSlices
+from roundel.ops.vision.interpolate import Interpolate
+from roundel.ops.vision.overlap_add import OverlapAdd
 from roundel.passes.engine.build_helpers import floats, transposed, vector
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.registry import FOR_LITERT, Effect, preparation, rule
@@ -103,6 +107,32 @@ def integer_product(op: IntegerProduct, g: Editor) -> Tensor:
         return op.in_floats(*inputs).tensor
     except UnsupportedError as error:
         decline(f"it cannot be decomposed {error.problem}")
+
+
+@rule(FOR_LITERT, Interpolate, OverlapAdd, ScatterSlices, ScatterElements, any_shape=True)
+def indexed_update(op: Operator, g: Editor) -> Tensor:
+    """An interpolation = a sum of GATHERs; an overlap-add or a scatter = SCATTER_ND and a sum"""
+    # The nodes are built on stand-ins whose every size can be read, even if it depends on data.
+    symbols: dict[Dim, Dim] = {}
+
+    def plain(dim: Dim) -> Dim:
+        fresh = Symbol(g.fresh_name("dim")).dim
+        return dim if isinstance(dim, int) else symbols.setdefault(dim, fresh)
+
+    stand_ins = [
+        t if t.is_constant else replace(t, shape=tuple(map(plain, t.shape)))
+        for t in op.node.operands
+    ]
+    builder = GraphBuilder(g.fresh_name("decomposed"), require_shapes=True)
+    try:
+        bound = type(op)(replace(op.node, inputs=tuple(stand_ins)))
+        (result,) = bound.decompose(*map(builder.value, stand_ins))
+    except UnsupportedError as error:
+        decline(f"it cannot be decomposed {error.problem}")
+    real = dict(zip(stand_ins, op.node.operands, strict=True))
+    for node in builder.nodes:
+        real.update(zip(node.outputs, g.add_node(node.rewired(real)), strict=True))
+    return real[result.tensor]
 
 
 def _decoded(g: Editor, matrix: BcqMatrix) -> Tensor:

@@ -32,7 +32,7 @@ def _bias_or_zeros(bias: Value | None, filters: Value) -> Value:
     return bias or fill(filters.coerce(0), filters.shape[:1])
 
 
-def _convolve(x: Value, filters: Value, bias: Value | None, window: Window) -> Value:
+def convolve(x: Value, filters: Value, bias: Value | None, window: Window) -> Value:
     if x.rank > 4:
         return _by_planes(x, filters, bias, window)
     padding = Padding.SAME if equals_same_padding(window, x) else Padding.VALID
@@ -70,7 +70,7 @@ def _by_planes(x: Value, filters: Value, bias: Value | None, window: Window) -> 
         total = _with_taps_as_channels(taps, filters, bias, inner)
     else:
         terms = (
-            _convolve(planes, filters.take(tap, 2), None if tap else bias, inner)
+            convolve(planes, filters.take(tap, 2), None if tap else bias, inner)
             for tap, planes in enumerate(taps)
         )
         total = reduce(add, terms)
@@ -88,7 +88,7 @@ def _with_taps_as_channels(
         [x.reshape([images, *by_group, depth, *plane]) for x in taps], -1 - len(plane)
     )
     weights = filters.moveaxis(2, 1).reshape([outputs, count * depth, *window_shape])
-    return _convolve(joined.reshape([images, count * channels, *plane]), weights, bias, window)
+    return convolve(joined.reshape([images, count * channels, *plane]), weights, bias, window)
 
 
 @converts("Conv")
@@ -98,7 +98,7 @@ def convolution(node: OnnxNode, x: Value, filters: Value, bias: Value | None = N
     expect_equal("the input channel count", x.tensor, x.shape[1], filters.tensor, channels)
     if x.shape[1] != channels:
         x = x.reshape([x.shape[0], channels, *x.shape[2:]])
-    return _convolve(
+    return convolve(
         x, filters, bias, window_of(node, x, [static_dim(n) for n in filters.shape[2:]])
     )
 
@@ -186,4 +186,4 @@ def _by_convolution(
     mirrored = grouped.apply("REVERSE_V2", int32s([3]))
     weights = mirrored.reshape([groups * outputs, inputs // groups, *taps])
     dense = [window_axis._replace(stride=1) for window_axis in window.window_axes]
-    return _convolve(x, weights, bias, Window(dense, pads))
+    return convolve(x, weights, bias, Window(dense, pads))

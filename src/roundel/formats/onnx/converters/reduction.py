@@ -1,4 +1,4 @@
-"""Converts reductions, cumulative sums, ArgMax, ArgMin and TopK."""
+"""Converts reductions, cumulative sums and products, ArgMax, ArgMin and TopK."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from roundel.formats.onnx.values import symbolic_elements
 from roundel.ir import DType, Tensor
 from roundel.ops.core.checks import INDEX_CODES
 from roundel.ops.core.value import Value, int32s, where
+from roundel.ops.math.cumprod import CUMPROD_CODE
 
 Axes = Sequence[int] | Value
 _DIRECT = {"ReduceSum": "SUM", "ReduceMean": "MEAN", "ReduceProd": "REDUCE_PROD"}
@@ -88,12 +89,11 @@ def index_of_extreme(node: OnnxNode, x: Value) -> Value:
     return index.expand_dims(axis) if node["keepdims"] else index
 
 
-@converts("CumSum")
-def running_sum(node: OnnxNode, x: Value, axis: Value) -> Value:
+@converts("CumSum", "CumProd")
+def cumulative(node: OnnxNode, x: Value, axis: Value) -> Value:
+    op = "CUMSUM" if node.op == "CumSum" else CUMPROD_CODE
     index, exclusive = scalar(axis).astype(DType.INT32), bool(node["exclusive"])
-    return x.apply(
-        "CUMSUM", index, shape=x.shape, exclusive=exclusive, reverse=bool(node["reverse"])
-    )
+    return x.apply(op, index, shape=x.shape, exclusive=exclusive, reverse=bool(node["reverse"]))
 
 
 @converts("TopK", widening={})

@@ -209,7 +209,9 @@ def _interpolate(
     coordinates = coordinates.expand_dims(1)
     taps = coordinates.apply("FLOOR").astype(DType.INT32) + (arange_to(reach * 2) - reach + 1)
     distances = abs(taps.astype(_REAL) - coordinates) * narrowing
-    weights = _cubic(distances, node["cubic_coeff_a"]) if is_cubic else (1 - distances).maximum(0)
+    weights = (
+        cubic_weights(distances, node["cubic_coeff_a"]) if is_cubic else (1 - distances).maximum(0)
+    )
     inside = taps.clip(0, last)
     if node.get("exclude_outside"):
         weights = where(inside.equal(taps), weights, 0)
@@ -221,7 +223,7 @@ def _interpolate(
     return reduce_axes("SUM", terms, [resizing.axis + 1])
 
 
-def _cubic(distance: Value, a: float) -> Value:
+def cubic_weights(distance: Value, a: float) -> Value:
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
     return where(distance < 1, near, where(distance < 2, far, 0))

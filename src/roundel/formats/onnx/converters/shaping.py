@@ -17,7 +17,7 @@ from roundel.ir.dims import (
     product,
     substitute,
 )
-from roundel.ops.core.checks import expect
+from roundel.ops.core.checks import expect, expect_rank
 from roundel.ops.core.shape_values import is_nonnegative
 from roundel.ops.core.shapes import broadcast
 from roundel.ops.core.value import Value, int32s, where
@@ -27,6 +27,15 @@ def known_dims(shape: Value) -> list[Dim | None]:
     """Returns the entries of a shape, with None for each that is unknown or may be negative."""
     return [
         dim if dim is not None and is_nonnegative(dim) else None for dim in symbolic_elements(shape)
+    ]
+
+
+def named_dims(shape: Value) -> list[Dim]:
+    """Returns the entries of a shape, with a new symbol for each that comes only at run time."""
+    expect_rank(shape.tensor, 1)
+    return [
+        shape.narrow(0, n, 1).apply("FILL", 0, shape=[None]).shape[0] if dim is None else dim
+        for n, dim in enumerate(known_dims(shape))
     ]
 
 

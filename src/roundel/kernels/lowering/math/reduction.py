@@ -24,6 +24,7 @@ from roundel.lang import I32, Value, maximum, minimum
 from roundel.lang.targets import Isa
 from roundel.ops.core.checks import QUANTIZED_TYPES
 from roundel.ops.math import reduction
+from roundel.ops.math.cumprod import Cumprod
 from roundel.ops.math.reduction import Cumsum, Reduction
 from roundel.ops.numerics.fixed_point import INT32_MAX, wrap32
 
@@ -114,3 +115,9 @@ def running_sum(op: Cumsum, context: LoweringContext) -> list[Kernel]:
         rescaled_sum = _scaled_running_sum(RESULT, int(mantissa), -int(exponent))
         epilogue = Epilogue.of(output, saturated(rescaled_sum, op.output))
     return [Scan(x, epilogue, reducer, op.exclusive, op.reverse)]
+
+
+@lowers(Cumprod)
+def running_product(op: Cumprod, context: LoweringContext) -> list[Kernel]:
+    x, output = (context.view(tensor).reshaped(op.outer_axis_inner) for tensor in (op.x, op.output))
+    return [Scan(x, Epilogue(output), Reducer(ReduceOp.PRODUCT), op.exclusive, op.reverse)]

@@ -136,7 +136,7 @@ def attention(op: Attention, context: LoweringContext) -> list[Action]:
     for n, cache in enumerate(caches):
         entries = key_and_value.sliced(0, n * heads, heads).reshaped([1, heads * width])
         actions.append(
-            Scatter(entries, number, cache.reshaped([op.positions, heads * width]), False)
+            Scatter(entries, number, cache.reshaped([op.positions, heads * width]), None)
         )
     last, attended = View.scratch(DType.INT32, (1, 1)), View.scratch(DType.FLOAT32, row)
     by_head = heads, group, 1, width

@@ -12,28 +12,44 @@ from roundel.kernels.arithmetic.formulas import dequantize, multiply, widen_half
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.indexing.gather import Coordinate, FlattenIndices, Gather, Scatter
+from roundel.kernels.indexing.gather import (
+    Coordinate,
+    FlattenIndices,
+    Gather,
+    Scatter,
+    ScatterAlongAxis,
+)
 from roundel.kernels.indexing.search import ExpectSorted, NonZeroIndices, SortedLookup, UniqueValues
+from roundel.kernels.indexing.sort import SortRows
 from roundel.kernels.low_bit.blockwise_gather import GatherBlockwise
 from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, GatherPackedRows, panels_of
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import copy_view, rescale_in_place, scalar
 from roundel.kernels.map import Map
-from roundel.kernels.view import View, dense_strides
+from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.view import View, dense_strides, require_static
 from roundel.lang import Value
 from roundel.lang.targets import Isa
 from roundel.ops.core.faults import Fault
 from roundel.ops.tensor import gather as indexing
 from roundel.ops.tensor import scatter, search
 from roundel.ops.tensor.base import scalar_like
+from roundel.ops.tensor.scatter_into import Combine, ScatterElements, ScatterSlices
 
 
 def flat_indices(
-    indices: View, extents: Shape, first_axis: int, fault: Fault, moved: Dim = 1
+    indices: View,
+    extents: Shape,
+    first_axis: int,
+    fault: Fault,
+    moved: Dim = 1,
+    *,
+    wraps: bool = False,
 ) -> tuple[View, list[Action]]:
     """Returns the row-major index of each row of coordinates, and the actions that compute it.
 
-    `moved` is how many elements each index moves. If none, no index is at fault.
+    `moved` is how many elements each index moves. If none, no index is at fault. If it `wraps`, a
+    negative index counts from the end.
     """
     strides, tuples = dense_strides(extents), indices.value
     if tuples is not None and is_static([*extents, *indices.shape]):
@@ -41,7 +57,7 @@ def flat_indices(
         if ((tuples >= 0) & (tuples < limits)).all():
             return View.constant((tuples @ steps).astype(np.uint32)), []
     coordinates = tuple(
-        Coordinate(entry, first_axis + entry, *axis)
+        Coordinate(entry, first_axis + entry, *axis, wraps=wraps)
         for entry, axis in enumerate(zip(extents, strides, strict=True))
     )
     offsets = View.scratch(DType.UINT32, indices.shape[:1])
@@ -171,7 +187,7 @@ def _scatter(
     )
     if adds and output.dtype is DType.COMPLEX64:
         updates, rows = (v.parts().reshaped([v.shape[0], 2 * width]) for v in (updates, rows))
-    return [*actions, Scatter(updates, offsets, rows, adds)]
+    return [*actions, Scatter(updates, offsets, rows, ReduceOp.SUM if adds else None)]
 
 
 @lowers(scatter.ScatterNd, scatter.SegmentSum, shape_generic=True)
@@ -185,7 +201,60 @@ def scatter_sums(
 @lowers(scatter.SparseToDense, shape_generic=True)
 def sparse_to_dense(op: scatter.SparseToDense, context: LoweringContext) -> list[Action]:
     clearing = copy_view(scalar(context.view(op.default)), context.view(op.output))
-    return clearing + _scatter(op, context, context.view(op.values), adds=False)
+    values, output, count = context.view(op.values), context.view(op.output), op.indices.size
+    if output.rank != 1 or count == 0:
+        return clearing + _scatter(op, context, values, adds=False)
+    # Into a vector, one pass checks the indices and writes. An empty one takes any index.
+    indices = context.view(op.indices).reshaped([count])
+    indices = indices.sliced(0, 0, count * minimum(op.output.size, 1))
+    coordinate = Coordinate(0, 0, output.shape[0], output.strides[0])
+    kernel = ScatterAlongAxis(values, indices, scalar(output), coordinate, None)
+    return [*clearing, Failing(kernel, op.fault)]
+
+
+_FOLDS = {
+    Combine.NONE: None,
+    Combine.ADD: ReduceOp.SUM,
+    Combine.MUL: ReduceOp.PRODUCT,
+    Combine.MAX: ReduceOp.MAX,
+    Combine.MIN: ReduceOp.MIN,
+}
+
+
+@lowers(ScatterSlices)
+def scatter_slices(op: ScatterSlices, context: LoweringContext) -> list[Action]:
+    x, indices, updates, output = map(context.view, (*op.node.operands, op.output))
+    if 0 in updates.shape:
+        return copy_view(x, output)
+    count, depth = product(indices.shape[:-1]), require_static(indices.shape[-1])
+    extents, width = x.shape[:depth], product(x.shape[depth:])
+    tuples = indices.reshaped([count, depth])
+    offsets, actions = flat_indices(tuples, extents, 0, op.fault, width, wraps=True)
+    kernel = Scatter(
+        updates.reshaped([count, width]),
+        offsets.sliced(0, 0, count * minimum(width, 1)),
+        output.reshaped([product(extents), width]),
+        _FOLDS[op.combine],
+    )
+    return [*copy_view(x, output), *actions, kernel]
+
+
+@lowers(ScatterElements)
+def scatter_elements(op: ScatterElements, context: LoweringContext) -> list[Action]:
+    x, indices, updates, output = map(context.view, (*op.node.operands, op.output))
+    if 0 in updates.shape:
+        return copy_view(x, output)
+    axis = op.resolved_axis
+    coordinate = Coordinate(0, axis, x.shape[axis], output.strides[axis], wraps=True)
+    across = output.stepped(axis, 0, 1, 0)
+    kernel = ScatterAlongAxis(updates, indices, across, coordinate, _FOLDS[op.combine])
+    return [*copy_view(x, output), Failing(kernel, op.fault)]
+
+
+@lowers(search.ArgsortRows)
+def argsort_rows(op: search.ArgsortRows, context: LoweringContext) -> list[Action]:
+    merged = View.scratch(DType.INT32, op.output.shape)
+    return [SortRows(context.view(op.x), context.view(op.output), merged)]
 
 
 @lowers(search.Where)

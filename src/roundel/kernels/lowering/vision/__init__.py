@@ -1,0 +1,1 @@
+"""Lowers the operators in `ops.vision`."""

@@ -1,0 +1,1 @@
+"""Declares the operators of detectors and image warping that Circle lacks."""
