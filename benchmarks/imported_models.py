@@ -86,7 +86,10 @@ def measure(name: str, model: Imported, arguments: argparse.Namespace) -> list[s
     opening, at_opening = clock() - began, cache_files()
     theirs = open_engine("onnxruntime", str(source))
     if not names:
-        error = max(difference(ours, theirs, inputs, 0) for inputs in series)
+        error = max(
+            relative_error(*(model.arrange(list(run(*inputs))) for run in (ours, theirs)))
+            for inputs in series
+        )
     # No engine meets one size twice in a row.
     rounds: list[list[list[float]]] = []
     began = time.perf_counter()

@@ -30,6 +30,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "microcontrollers": ["microcontrollers.py", corpus],
         "quantization": ["quantization.py", corpus],
         "transformers": ["transformers_speed.py"],
+        "vision-operators": ["vision_operators.py"],
         "startup": ["startup.py", corpus],
         "optimizer": ["optimizer.py"],
         "memory": ["memory.py", corpus],

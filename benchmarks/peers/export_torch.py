@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 OPSET = 17
+DETECTORS = "ssdlite", "faster_rcnn", "mask_rcnn"
 WHISPER = "openai/whisper-tiny"
 
 
@@ -57,6 +58,44 @@ def classifier(name: str, *, dynamic: bool = False) -> Network:
     return Network(
         model, {"image": torch.randn(1, 3, 224, 224)}, ["logits"], axes if dynamic else {}
     )
+
+
+def detector(name: str) -> Network:
+    """Returns a detector with its post-processing. The R-CNNs are small ones on a ResNet-18."""
+    from torchvision.models import detection
+
+    classes = 91 if name == "ssdlite" else 21
+    if name == "ssdlite":
+        model = detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, score_thresh=0.05)
+        heads = [block[-1] for block in model.head.classification_head.module_list]
+    else:
+        backbone = detection.backbone_utils.resnet_fpn_backbone(
+            backbone_name="resnet18", weights=None, norm_layer=torch.nn.BatchNorm2d
+        )
+        kind = detection.MaskRCNN if name == "mask_rcnn" else detection.FasterRCNN
+        sizes = {"rpn_pre_nms_top_n_test": 300, "rpn_post_nms_top_n_test": 100}
+        model = kind(backbone, classes, 320, 448, box_detections_per_img=20, **sizes)
+        heads = [model.roi_heads.box_predictor.cls_score]
+    # The bias keeps most units active. Otherwise a random network magnifies rounding errors.
+    for layer in model.eval().modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.train().momentum, layer.eps = None, 0.01
+            layer.bias += 1.5
+
+    def calibrate(head: Any, _: Any, logits: Any) -> None:
+        """Spreads the logits, and favours the background as a trained detector does."""
+        head.weight *= 1.2 / logits.std()
+        head.bias[::classes] = 7 if name == "ssdlite" else 3.5
+
+    blocks = torch.rand(8 if name == "ssdlite" else 2, 3, 10, 13)
+    images = list(torch.nn.functional.interpolate(blocks, scale_factor=32))
+    hooks = [head.register_forward_hook(calibrate) for head in heads]
+    outputs = list(model(images)[0])
+    for hook in hooks:
+        hook.remove()
+    axes = {"image": {1: "height", 2: "width"}} | {output: {0: "found"} for output in outputs}
+    module = Wrapper(model, lambda image: tuple(model([image])[0].values()))
+    return Network(module, {"image": images[0]}, outputs, axes)
 
 
 def distilbert() -> Network:
@@ -169,6 +208,8 @@ def whisper_decoder() -> Network:
 def network(name: str) -> Network:
     trained = distilbert, minilm, sst2, gpt2, whisper_encoder, whisper_decoder
     makers = {make.__name__: make for make in (*trained, dinov2_small, resnet50_trained)}
+    if name in DETECTORS:
+        return detector(name)
     plain = name.removesuffix("_dynamic")
     return makers.get(name, partial(classifier, plain, dynamic=plain != name))()
 

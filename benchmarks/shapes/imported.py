@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from shapes.inputs import Inputs
+from shapes.models import model_path
 
 
 class Imported(NamedTuple):
@@ -24,6 +26,8 @@ class Imported(NamedTuple):
     #: Inner tensors after which the model magnifies rounding errors without bound. Each is compared
     #: as an output is, and onnxruntime then goes on from Roundel's value of it.
     checkpoints: tuple[str, ...] = ()
+    #: Puts the outputs in an order that rounding errors do not change.
+    arrange: Callable[[Inputs], Inputs] = list
     #: The operators whose first input is a checkpoint too, since they round it.
     checkpoints_before: tuple[str, ...] = ()
 
@@ -98,7 +102,26 @@ _KOKORO_CHECKPOINTS = (
     "/decoder/decoder/generator/STFT_output_0",
 )
 
+
+def _scenes() -> list[Inputs]:
+    """Returns images of coloured squares."""
+    rng, sizes = np.random.default_rng(0), [(240, 320), (375, 500), (480, 640), (427, 301)]
+    squares = (rng.random((3, 20, 20), np.float32).repeat(32, 1).repeat(32, 2) for _ in sizes)
+    return [[image[:, :h, :w].copy()] for image, (h, w) in zip(squares, sizes, strict=True)]
+
+
+def _by_class_and_place(detections: Inputs) -> Inputs:
+    """Detections come best first, and two whose scores are almost equal may change places."""
+    boxes, labels = detections[0], next(x for x in detections if x.dtype.kind == "i")
+    order = np.lexsort([boxes @ [1, 2, 3, 5], labels])
+    return [x[order] for x in detections]
+
+
 MODELS = {
+    **{
+        name: Imported(partial(model_path, name), _scenes, arrange=_by_class_and_place)
+        for name in ("ssdlite", "faster_rcnn", "mask_rcnn")
+    },
     "piper": Imported(from_hub(*PIPER), _piper_inputs),
     "kokoro": Imported(
         from_hub(KOKORO, "onnx/model.onnx"), _kokoro_inputs, checkpoints=_KOKORO_CHECKPOINTS
