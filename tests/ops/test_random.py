@@ -91,3 +91,11 @@ def test_onnx_distributions_at_any_size(tmp_path):
     np.testing.assert_allclose(
         [c.mean(), *np.bincount(d[0]) / d.size], [0.2, *shares[0]], atol=0.01
     )
+
+
+def test_training_refuses_to_freeze_the_noise(tmp_path):
+    text = """g (float[1, 4] x) => (float[1, 4] y) {
+        mean = MatMul(x, w)  noise = RandomNormalLike(mean)  y = Add(mean, noise) }"""
+    ones = np.ones((4, 4), np.float32)
+    with pytest.raises(roundel.UnsupportedError, match="draws random numbers"):
+        roundel.train(write_onnx(tmp_path / "m.onnx", text, w=ones), ones, ones, loss="mse")

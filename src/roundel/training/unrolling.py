@@ -15,6 +15,7 @@ from roundel.ops.control.control_flow import CallGraph, ControlFlow, If, While
 from roundel.ops.control.variables import AssignVariable, ReadVariable
 from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.inference import raise_if_unsupported
+from roundel.ops.math.random import Sampler
 from roundel.passes.simplify import simplify
 from roundel.training.dequantizing import clamp_to_range, in_floats, is_quantized
 
@@ -120,7 +121,13 @@ def _stateless(node: Node) -> Node:
     """Resets a recurrent layer's state for each sample, since samples come in any order."""
     if not node.touches_state:
         return node
-    if isinstance(bind(node, shapes_known=False), ControlFlow | ReadVariable | AssignVariable):
+    op = bind(node, shapes_known=False)
+    if isinstance(op, Sampler):
+        raise UnsupportedError(
+            f"{node} draws random numbers, which training cannot follow",
+            remedy="export the model with its noise as an input",
+        )
+    if isinstance(op, ControlFlow | ReadVariable | AssignVariable):
         raise UnsupportedError(
             f"{node} carries a variable from run to run, which training cannot follow",
             remedy="export the model with its state as inputs and outputs",
