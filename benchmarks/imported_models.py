@@ -1,7 +1,7 @@
 """Checks downloaded ONNX models against onnxruntime, and times both at several input sizes.
 
-Usage: python benchmarks/imported_models.py [--models NAME ...] [--folder FOLDER]
-           [--peer-python PYTHON] [--cpu-time] [--keep-cache]
+Usage: python benchmarks/imported_models.py [--models NAME ...] [--without NAME ...]
+           [--folder FOLDER] [--peer-python PYTHON] [--cpu-time] [--keep-cache]
 The models are listed in shapes/imported.py. Both engines use one thread. Exits with status 1 if a
 figure misses its goal.
 """
@@ -111,6 +111,7 @@ def measure(name: str, model: Imported, arguments: argparse.Namespace) -> list[s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, metavar="NAME")
+    parser.add_argument("--without", nargs="+", choices=MODELS, default=(), metavar="NAME")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
     parser.add_argument("--peer-python", help="an interpreter that has PyTorch")
     parser.add_argument(
@@ -128,7 +129,7 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         cache = arguments.folder / "cache" if arguments.keep_cache else scratch
         os.environ["ROUNDEL_CACHE_DIR"] = str(cache)
-        for name in arguments.models:
+        for name in (name for name in arguments.models if name not in arguments.without):
             missed += measure(name, MODELS[name], arguments)
     finish(missed)
 

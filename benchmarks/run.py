@@ -44,7 +44,11 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
             options = ["--parts", part, "--folder", folder, *peer]
             sections[f"shapes-{part}"] = ["dynamic_shapes.py", *options]
         sections["detectors"] = ["detectors.py", "--folder", folder, *peer]
-        sections["imported"] = ["imported_models.py", "--folder", folder, *peer]
+        imported = ["imported_models.py", "--folder", folder, *peer]
+        speech = "piper", "kokoro", "kokoro_quantized"
+        sections["speech"] = [*imported, "--models", *speech[:2]]
+        sections["quantized-speech"] = [*imported, "--models", *speech[2:]]
+        sections["imported"] = [*imported, "--without", *speech]
         sections["quantizing-time"] = ["quantizing_time.py", "--folder", folder, *peer]
         sections["training"] = ["training.py", corpus, *peer]
         sections["language"] = ["language.py", *peer, "--folder", folder]
