@@ -69,6 +69,12 @@ def test_a_layer_of_a_fixed_length_gives_the_same_bits_on_tflite_micro(tmp_path)
     assert_agree(tflite_micro(saved)(stored), interpret(saved, stored))
 
 
+def test_a_dynamic_batch_gives_the_references_bits(tmp_path):
+    source = onnx_layer(tmp_path / "layer.onnx", "GRU", units=50, batch="b")
+    saved = all_integer(source, sequences(3, count=2), tmp_path / "q.tflite")
+    assert_native_agrees(saved, stored_inputs(saved, [normal(3, 5, FEATURES)]), ["host"])
+
+
 def test_the_file_is_about_a_quarter_of_the_float_one(tmp_path):
     source, path = onnx_layer(tmp_path / "layer.onnx", "GRU", units=256), tmp_path / "q.tflite"
     all_integer(source, sequences(4, count=2), path)

@@ -15,14 +15,14 @@ def weights(*shape, seed=0):
     return np.random.default_rng(seed).uniform(-0.4, 0.4, shape).astype(np.float32)
 
 
-def onnx_layer(path, op, directions=1, units=UNITS, steps="t"):
+def onnx_layer(path, op, directions=1, units=UNITS, steps="t", batch=1):
     """A layer over a sequence, by default of any length."""
     rows = units * (4 if op == "LSTM" else 3)
     options = f'hidden_size = {units}, direction = "{("forward", "bidirectional")[directions - 1]}"'
     options += ", linear_before_reset = 1" if op == "GRU" else ""
     return write_onnx(
         path,
-        f"g (float[{steps}, 1, {FEATURES}] x) => (float[{steps}, {directions}, 1, {units}] y) "
+        f"g (float[{steps}, {batch}, {FEATURES}] x) => (float[?, ?, ?, {units}] y) "
         f"{{ y = {op} <{options}> (x, w, r, b) }}",
         w=weights(directions, rows, FEATURES),
         r=weights(directions, rows, units, seed=1) * (UNITS / units) ** 0.5,

@@ -1,4 +1,4 @@
-"""Multiplies a loop's state by constant float weights, which the previous step left in the cache.
+"""Multiplies a loop's state by constant weights, which the previous step left in the cache.
 
 With a few rows the product takes as long as reading the weights does. So this GEMM reads them once
 for any number of rows up to a full tile, and prefetches only those that outgrow the L2 cache. Every
@@ -16,13 +16,13 @@ from roundel.ir.dims import ceil_div
 from roundel.kernels.arithmetic.formulas import add, multiply
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.expression import RESULT, Expression
-from roundel.kernels.gemm.microkernels.base import Microkernel
+from roundel.kernels.gemm.microkernels.base import Int16DotMicrokernel, Microkernel
 from roundel.kernels.gemm.microkernels.narrow_weights import narrow_weights_microkernel
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import CACHE_LINE, View, require_static
-from roundel.lang import F32, Index, select
+from roundel.lang import F32, I16, I32, Index, select
 from roundel.lang.targets import Target
 
 #: Weights up to this many times the L1 cache stay in L2 from step to step.
@@ -82,23 +82,24 @@ class StateProduct(Kernel):
         blocks = microkernel.blocks(channels)
         width, element = sum(block.lanes for block in blocks), self.weights.element
         panel = builder.pointer(self.weights, [channel * depth])
+        sums, stride = F32 if self.state.element.is_float else I32, microkernel.depth
         for row, count in self._row_tiles(builder):
             initial = [
                 (builder.pointer(self.bias, [channel]) + block.start).load(
                     block.length, block.lanes
                 )
                 if self.bias
-                else builder.constant(F32.of(block.lanes), 0)
+                else builder.constant(sums.of(block.lanes), 0)
                 for block in blocks
             ]
             accumulators = microkernel.init_accumulators(initial, count)
             states = [builder.pointer(self.state, [row + n]) for n in range(count)]
-            with builder.loop(0, depth) as step:
+            with builder.loop(0, depth, stride) as step:
                 weights, inputs = panel + step * width, [state + step for state in states]
                 for line in range(0, width * element.bytes if self.prefetches else 0, CACHE_LINE):
                     weights.prefetch(_PREFETCH_BYTES + line)
                 microkernel.emit_steps(
-                    accumulators, inputs, [weights], blocks, available=1, padded=True
+                    accumulators, inputs, [weights], blocks, available=stride, padded=True
                 )
             vectors = [
                 OutputVector((n,), block, result)
@@ -117,9 +118,26 @@ def suits_state_product(target: Target, state: View, operands: GemmOperands) -> 
     isa, options = target.isa, target.options
     if isa.lanes < 8 or options.minimize_ram or options.bfloat16:
         return False
-    if not (operands.is_float and operands.is_packable and state.strides[-1] == 1):
+    if not (operands.is_packable and state.strides[-1] == 1):
         return False
+    if not operands.is_float:
+        return _suits_int16(target, state, operands)
     return operands.filters.dtype == np.float32 and min(operands.filters.shape[::3]) >= isa.lanes
+
+
+def _suits_int16(target: Target, state: View, operands: GemmOperands) -> bool:
+    """The general GEMM has a tile for any fixed batch, but takes a dynamic one to be large."""
+    return (
+        not isinstance(state.shape[0], int)
+        and state.element == I16
+        and target.isa.has_int16_dot
+        and operands.multiplier is not None
+        and not operands.input_zero_point
+        and operands.filters.dtype == np.int8
+        and operands.accumulator_type == I32
+        and operands.filters.shape[3] % Int16DotMicrokernel.depth == 0
+        and min(operands.filters.shape[::3]) >= target.isa.lanes
+    )
 
 
 def state_product(
@@ -131,12 +149,15 @@ def state_product(
 ) -> StateProduct:
     """Builds the kernel from `matmul`'s arguments, and packs the weights."""
     microkernel = Microkernel(target.isa)
-    if operands.filters.nbytes > target.options.cache_bytes:
-        microkernel = narrow_weights_microkernel(target.isa, operands.filters) or microkernel
     vectors = 4 if target.isa.registers >= 32 else 3
+    if not operands.is_float:
+        # The weights take a quarter of the loads, so one row needs more accumulators to keep busy.
+        microkernel, vectors = Int16DotMicrokernel(target.isa), target.isa.registers // 4
+    elif operands.filters.nbytes > target.options.cache_bytes:
+        microkernel = narrow_weights_microkernel(target.isa, operands.filters) or microkernel
     tile_rows = max(rows for rows in range(1, 7) if microkernel.fits(rows, vectors))
     tile_channels = vectors * target.isa.lanes
-    matrix = operands.filters.reshape(len(operands.filters), -1, 1)
+    matrix = operands.filters.reshape(len(operands.filters), -1, microkernel.depth)
     panels = np.split(matrix, range(tile_channels, len(matrix), tile_channels))
     packed = np.concatenate([microkernel.pack(panel) for panel in panels])
     shape = state.shape[0], len(matrix)
