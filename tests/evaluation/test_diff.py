@@ -17,8 +17,9 @@ from roundel.data import Sample
 from roundel.errors import InputError, ModelError
 from roundel.evaluation.comparison import compare
 from roundel.evaluation.metrics import ErrorSums, measure, to_difference
-from roundel.evaluation.probe import ActivationProbe, activations
+from roundel.evaluation.probe import ActivationProbe
 from roundel.evaluation.rewrite_record import EQUALIZATION
+from roundel.evaluation.subgraphs import activations
 from roundel.ir import DType, Model, Quantization, Symbol
 from roundel.ops.core.builder import GraphBuilder
 from tests.support.models.control_flow import accumulator, counted

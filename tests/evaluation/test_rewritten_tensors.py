@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import roundel
 from roundel.errors import ModelError
-from roundel.evaluation.probe import activations
 from roundel.evaluation.rewrite_record import EQUALIZATION, REWRITES, RewriteRecord
+from roundel.evaluation.subgraphs import activations
 from roundel.evaluation.tensor_matching import match_tensors, permuted
 from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import Model

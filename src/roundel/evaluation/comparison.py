@@ -16,8 +16,8 @@ from roundel.evaluation.error_tally import ComparisonJob, ComparisonTotals, Prob
 from roundel.evaluation.input_pairing import paired_data
 from roundel.evaluation.map_reduce import map_merge
 from roundel.evaluation.metrics import Difference
-from roundel.evaluation.probe import activations
 from roundel.evaluation.shared_probe import SharedProbe
+from roundel.evaluation.subgraphs import activations
 from roundel.files import PathLike
 from roundel.ir import DType, Model, Tensor
 from roundel.ir.analysis import UseDef

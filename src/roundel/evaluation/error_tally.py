@@ -15,10 +15,11 @@ from roundel.evaluation.input_pairing import match_ports
 from roundel.evaluation.metrics import Difference, ErrorSums, measure, to_difference
 from roundel.evaluation.part_errors import Part, PartSums
 from roundel.evaluation.parts import PartFinder
-from roundel.evaluation.probe import ActivationProbe, activations, real_values
+from roundel.evaluation.probe import ActivationProbe, real_values
 from roundel.evaluation.ranked_rows import pair_rows, rankings
 from roundel.evaluation.rewrite_record import RewriteRecord
 from roundel.evaluation.shared_probe import SharedProbe, result_tensors
+from roundel.evaluation.subgraphs import activations
 from roundel.evaluation.tensor_matching import (
     CONVERSIONS,
     TensorMatch,

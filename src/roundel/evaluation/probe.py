@@ -9,8 +9,6 @@ from roundel.data.values import as_stored
 from roundel.errors import located
 from roundel.evaluation.map_reduce import CHUNK_SAMPLES
 from roundel.evaluation.replay import GraphRunner, Reservoir
-from roundel.evaluation.subgraphs import activations as activations
-from roundel.evaluation.subgraphs import constant_tensors as constant_tensors
 from roundel.evaluation.subgraphs import entry_points
 from roundel.ir import Array, Model, Node, Tensor
 from roundel.ir.locks import COMPILE_WAIT_SECONDS, ForkSafeLock

@@ -16,7 +16,7 @@ from roundel.data import Data
 from roundel.data.request import RandomSource
 from roundel.errors import OptionError
 from roundel.evaluation.comparison import Comparison
-from roundel.evaluation.probe import activations
+from roundel.evaluation.subgraphs import activations
 from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import Model
 from roundel.ops.nn.softmax import Softmax

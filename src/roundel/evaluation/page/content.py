@@ -13,7 +13,7 @@ from roundel.analysis.summary import constant_bytes
 from roundel.compiler.program import Port
 from roundel.evaluation.metrics import Difference
 from roundel.evaluation.page.layout import lay_out
-from roundel.evaluation.probe import constant_tensors
+from roundel.evaluation.subgraphs import constant_tensors
 from roundel.ir import Dim, Graph, Model, Node, Tensor
 from roundel.ops import OPERATORS, Operator
 from roundel.ops.core.checks import QUANTIZED_TYPES

@@ -12,7 +12,8 @@ import numpy as np
 from roundel.data import Dataset, Sample
 from roundel.errors import OptionError
 from roundel.evaluation.map_reduce import map_merge
-from roundel.evaluation.probe import ActivationProbe, activations
+from roundel.evaluation.probe import ActivationProbe
+from roundel.evaluation.subgraphs import activations
 from roundel.ir import Array, DType, Graph, Model, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ops import declaration_of

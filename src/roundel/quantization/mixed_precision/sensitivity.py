@@ -15,7 +15,7 @@ import numpy as np
 from roundel.autodiff.backward_pass import BackwardPass
 from roundel.data import Dataset
 from roundel.evaluation.parts import OutputParts, PartFinder
-from roundel.evaluation.probe import activations
+from roundel.evaluation.subgraphs import activations
 from roundel.ir import Array, DType, Model, Node, Tensor
 from roundel.progress import Progress
 from roundel.quantization.calibration.probe_view import ProbeView

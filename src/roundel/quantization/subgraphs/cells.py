@@ -143,7 +143,7 @@ class Cells:
             for tensor in sinks
             if (tensor in graph.inputs and tensor not in graph.outputs)
             or ((node := self._use_def.producers.get(tensor)) and node.op == "READ_VARIABLE")
-        ]  # fmt: skip
+        ]
 
     def _grow(self, pending: list[Tensor]) -> None:
         """Adds tensors, the nodes that lead to them, and the way from cell to hidden state."""
