@@ -61,7 +61,7 @@ def test_kernels_equal_the_reference_and_never_decode_the_matrix(number, monkeyp
 
 
 @pytest.mark.parametrize("suffix", ["circle", "recipe"])
-@pytest.mark.parametrize("form", [FORMS[0], FORMS[2], FORMS[3]])
+@pytest.mark.parametrize("form", FORMS[:4])
 def test_saving_keeps_the_codes(form, suffix, tmp_path):
     model, path = network(**form), tmp_path / f"m.{suffix}"
     roundel.optimize(roundel.Model(model)).save(path)

@@ -17,7 +17,9 @@ from roundel.ir import DType, Record
 def enum_codes(name: str) -> dict[str, int]:
     """Returns the code of each member of one of the schema's enumerations or unions."""
     members = vars(getattr(getattr(circle, name), name))
-    return {member: code for member, code in members.items() if not member.startswith("_")}
+    codes = {member: code for member, code in members.items() if not member.startswith("_")}
+    # Circle shares TFLite's type codes, and its schema has not caught up with this one.
+    return codes | {"INT2": 19} if name == "TensorType" else codes
 
 
 OPERATOR_NAMES = {code: name for name, code in enum_codes("BuiltinOperator").items()}
@@ -31,8 +33,6 @@ OPTION_TABLES = {
 }
 
 _CIRCLE_TYPES = {DType[name]: code for name, code in enum_codes("TensorType").items()}
-# Circle shares TFLite's codes, and its schema has not caught up with this one.
-_CIRCLE_TYPES[DType.INT2] = 19
 TYPE_CODES = {
     Dialect.CIRCLE: _CIRCLE_TYPES,
     Dialect.TFLITE: {t: code for t, code in _CIRCLE_TYPES.items() if code >= 0} | {DType.UINT4: 20},

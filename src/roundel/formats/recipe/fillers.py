@@ -9,12 +9,13 @@ import numpy as np
 
 from roundel.errors import ModelError
 from roundel.ir import Array, DType
-from roundel.ir.encodings import elements
+from roundel.ir.dims import ceil_div
+from roundel.ir.encodings import elements, pack_bits
 
 # This filler takes an earlier operand's bytes, so the recipe's reader resolves it.
 SHARED = "shared"
 
-_NIBBLE_LIMITS = {DType.INT4: (-8, 7), DType.UINT4: (0, 15)}
+_NARROW_LIMITS = {DType.INT2: (-2, 1), DType.INT4: (-8, 7), DType.UINT4: (0, 15)}
 _BOOLEANS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
 # As in C, a number is the longest prefix that is one: "1.5" is the integer 1, and "2.0f" is 2.
 _INTEGER = re.compile(r"\s*([+-]?)0*([0-9]{1,30})")
@@ -46,7 +47,7 @@ def fill(tag: str, args: Sequence[str], dtype: DType, count: int, seed: Sequence
 
 def explicit_arguments(data: Array, dtype: DType, count: int) -> list[str] | None:
     """Returns the arguments from which the explicit filler makes exactly these bytes, if any."""
-    if not dtype.in_numpy and dtype not in _NIBBLE_LIMITS:
+    if not dtype.in_numpy and dtype not in _NARROW_LIMITS:
         return None
     try:
         args = _as_arguments(elements(data, dtype, count))
@@ -73,7 +74,7 @@ def _expect_arguments(tag: str, args: Sequence[str], count: int, wanted: str) ->
 
 
 def _element_type(dtype: DType) -> np.dtype[Any]:
-    if dtype in _NIBBLE_LIMITS:
+    if dtype in _NARROW_LIMITS:
         return np.dtype(np.int8)
     if dtype is DType.STRING or not dtype.in_numpy:
         tag = "explicit" if dtype is DType.STRING else "base64"
@@ -82,18 +83,17 @@ def _element_type(dtype: DType) -> np.dtype[Any]:
 
 
 def _to_bytes(values: Array, dtype: DType) -> Array:
-    if dtype not in _NIBBLE_LIMITS:
+    if dtype not in _NARROW_LIMITS:
         return values.view(np.uint8)
-    data = values.view(np.uint8)[::2] & 15
-    data[: values.size // 2] |= values.view(np.uint8)[1::2] << 4
-    return data
+    return pack_bits(values, 2 if dtype is DType.INT2 else 4)
 
 
 def _repeated(value: Array, dtype: DType, count: int) -> Array:
-    if dtype not in _NIBBLE_LIMITS:
+    if dtype not in _NARROW_LIMITS:
         return _to_bytes(np.repeat(value, count), dtype)
-    data = np.full((count + 1) // 2, _to_bytes(np.repeat(value, 2), dtype)[0])
-    data[count // 2 :] &= 15
+    per_byte = 4 if dtype is DType.INT2 else 2
+    data = np.full(ceil_div(count, per_byte), _to_bytes(np.repeat(value, per_byte), dtype)[0])
+    data[count // per_byte :] = _to_bytes(np.repeat(value, count % per_byte), dtype)
     return data
 
 
@@ -132,7 +132,7 @@ def _parse_values(args: Sequence[str], dtype: DType) -> Array:
     numbers = [_integer(arg) for arg in args]
     if dtype in (DType.INT8, DType.UINT8):
         return np.array([number % 256 for number in numbers], np.uint8).view(element)
-    low, high = _NIBBLE_LIMITS.get(dtype) or dtype.limits
+    low, high = _NARROW_LIMITS.get(dtype) or dtype.limits
     for number in numbers:
         if not low <= number <= high:
             raise ModelError(f"its filler has {number}, but {dtype} runs from {low} to {high}")
@@ -183,7 +183,7 @@ def _gaussian(
         high = float(np.finfo(values.dtype).max)
         low = -high
     else:
-        low, greatest = _NIBBLE_LIMITS.get(dtype) or dtype.limits
+        low, greatest = _NARROW_LIMITS.get(dtype) or dtype.limits
         # The greatest 64-bit integer rounds up to a float that no longer fits.
         high = float(np.nextafter(float(greatest + 1), 0))
     # NumPy promises that this pair, unlike its newer Generator, gives the same numbers forever.

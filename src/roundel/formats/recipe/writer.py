@@ -34,8 +34,6 @@ def write_recipe(
 ) -> None:
     if not model.main.tensors:
         raise UnsupportedError("a recipe cannot describe a model that has no tensors")
-    if any(tensor.dtype is DType.INT2 for graph in model.graphs for tensor in graph.tensors):
-        raise UnsupportedError("recipes have no type int2", remedy="save the model as .circle")
     recipe = _Writer(with_block_records(model), lossless=weights).recipe()
     if external_buffers:
         recipe.ext_offset = True
