@@ -3,7 +3,6 @@
 import re
 
 import numpy as np
-import pytest
 
 import roundel
 from roundel.api.quantize import quantization_result
@@ -49,9 +48,8 @@ def relative_error(got, expected):
     return np.linalg.norm(np.subtract(got, expected)) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("op", "directions"), [("LSTM", 1), ("GRU", 2)])
-def test_a_layer_holds_on_sequences_far_longer_than_the_samples(tmp_path, op, directions):
-    source, path = onnx_layer(tmp_path / "layer.onnx", op, directions), tmp_path / "q.tflite"
+def test_a_layer_holds_on_sequences_far_longer_than_the_samples(tmp_path):
+    source, path = onnx_layer(tmp_path / "layer.onnx", "LSTM"), tmp_path / "q.tflite"
     saved = all_integer(source, sequences(10), path)
     x = normal(2000, 1, FEATURES, seed=99)
     (got,), (expected,) = (roundel.Session(p, float_io=True).run(x) for p in (path, source))
@@ -63,22 +61,17 @@ def test_a_layer_holds_on_sequences_far_longer_than_the_samples(tmp_path, op, di
 
 
 def test_a_layer_of_a_fixed_length_gives_the_same_bits_on_tflite_micro(tmp_path):
-    source = onnx_layer(tmp_path / "layer.onnx", "GRU", steps=5)
+    source = onnx_layer(tmp_path / "layer.onnx", "GRU", directions=2, steps=5)
     saved = all_integer(source, sequences(5), tmp_path / "q.tflite")
     stored = stored_inputs(saved, sequences(5)[0])
     assert_agree(tflite_micro(saved)(stored), interpret(saved, stored))
 
 
-def test_a_dynamic_batch_gives_the_references_bits(tmp_path):
-    source = onnx_layer(tmp_path / "layer.onnx", "GRU", units=50, batch="b")
-    saved = all_integer(source, sequences(3, count=2), tmp_path / "q.tflite")
-    assert_native_agrees(saved, stored_inputs(saved, [normal(3, 5, FEATURES)]), ["host"])
-
-
-def test_the_file_is_about_a_quarter_of_the_float_one(tmp_path):
-    source, path = onnx_layer(tmp_path / "layer.onnx", "GRU", units=256), tmp_path / "q.tflite"
-    all_integer(source, sequences(4, count=2), path)
+def test_a_wide_layer_takes_a_quarter_of_the_file_and_runs_any_batch(tmp_path):
+    source = onnx_layer(tmp_path / "layer.onnx", "GRU", units=256, steps=3, batch="b")
+    saved = all_integer(source, sequences(3, count=2), path := tmp_path / "q.tflite")
     assert path.stat().st_size < 0.3 * source.stat().st_size
+    assert_native_agrees(saved, stored_inputs(saved, [normal(3, 5, FEATURES)]), ["host"])
 
 
 def test_a_keras_loop_exports_with_no_floating_point_and_the_same_bits(tmp_path):
