@@ -52,7 +52,7 @@ def test_whatever_is_matched_with_an_optimized_model_agrees(seed):
 
 
 @pytest.mark.parametrize("scale_operands", [True, False])
-def test_a_tensor_that_took_over_a_factor_has_no_match(scale_operands):
+def test_a_tensor_that_took_over_a_factor_is_never_guessed(scale_operands):
     model, inputs = attention_scores(scale_operands)
     result = optimize(model).model
     moved = RewriteRecord.of(result).intermediates
@@ -63,11 +63,29 @@ def test_a_tensor_that_took_over_a_factor_has_no_match(scale_operands):
     assert moved.isdisjoint(checked_matches(result, model, inputs, noise=0.1).values())
 
 
-def test_the_record_outlives_quantizing_and_saving(tmp_path):
-    model, inputs = attention_scores(scale_operands=False)
+@pytest.mark.parametrize("scale_operands", [True, False])
+def test_a_moved_factor_is_carried_through_quantizing_and_saving(scale_operands, tmp_path):
+    model, inputs = attention_scores(scale_operands)
+    optimized = optimize(model).model
+    rescaled = RewriteRecord.of(optimized).rescaled
+    assert [factor for _, factor in rescaled.values()] == [pytest.approx(0.9)]
     roundel.quantize(roundel.Model(model), [inputs], to="int8").save(tmp_path / "int8.tflite")
-    result = roundel.diff(roundel.Model(model), tmp_path / "int8.tflite", [inputs])
-    assert set(result.unmatched) == RewriteRecord.of(optimize(model).model).intermediates
+    for other, most in ((roundel.Model(optimized), 1e-5), (tmp_path / "int8.tflite", 0.05)):
+        layers = roundel.diff(roundel.Model(model), other, [inputs]).layers
+        (moved,) = (layer for layer in layers if layer.name in rescaled)
+        assert moved.first_name == rescaled[moved.name][0]
+        assert moved.error < most
+
+
+@given(st.integers(0, 2**32))
+def test_a_recorded_factor_is_true(seed):
+    model, inputs = tangle(seed)
+    result = optimize(model).model
+    before, after = ({t.name: v for t, v in values_of(m, inputs).items()} for m in (model, result))
+    for name, (source, factor) in RewriteRecord.of(result).rescaled.items():
+        if source in before:
+            expected, found = (np.sort(v, None) for v in (before[source] * factor, after[name]))
+            np.testing.assert_allclose(found, expected, atol=1e-3 * max(np.abs(found).max(), 1))
 
 
 def test_a_scale_that_no_record_tells_of_has_no_match():

@@ -60,7 +60,7 @@ def test_the_file_is_small_and_litert_runs_it(calibrated, tmp_path):
 
 def test_diff_matches_the_layers_but_not_their_transformed_inputs(calibrated):
     comparison = roundel.diff(MODEL, calibrated, HELD_OUT)
-    assert {"v", "up", "down"} <= {layer.name for layer in comparison.layers}
+    assert {"q", "v", "up", "down"} <= {layer.first_name for layer in comparison.layers}
     assert comparison.first_divergence is None
 
 

@@ -36,7 +36,7 @@ _Values = dict[Tensor, Array]
 
 
 class ProbedModel:
-    """One of the two models, with a probe of its tensors and its equalization factors."""
+    """One of the two models, with a probe of its tensors and the factors that they have gained."""
 
     def __init__(
         self,
@@ -67,6 +67,12 @@ class ProbedModel:
             for tensor in inner
             if tensor.name in named and tensor.shape[-1:] == named[tensor.name].shape
         }
+        #: The name that each rescaled tensor had in the original.
+        self.sources: dict[Tensor, str] = {}
+        for tensor in inner:
+            if tensor.name in record.rescaled:
+                self.sources[tensor], factor = record.rescaled[tensor.name]
+                self.factors[tensor] = self.factors.get(tensor, np.ones(())) * factor
         for node in self.graph.nodes:
             if node.op in CONVERSIONS and node.operands[0] in self.factors:
                 self.factors.setdefault(node.outputs[0], self.factors[node.operands[0]])
@@ -78,7 +84,7 @@ class ProbedModel:
                 yield dict(zip(self.probe.tensors, values, strict=True))
 
     def original(self, tensor: Tensor, stored: Array) -> Array:
-        """Returns the real values, as they were before any equalization."""
+        """Returns the real values, as they were before they gained any factor."""
         real = real_values(stored, tensor)
         return real / self.factors[tensor] if tensor in self.factors else real
 
@@ -142,7 +148,8 @@ class ComparisonJob:
             ports = [*outputs, *_pair_ports(first.inputs, second.inputs)]
             intermediates = self.first.intermediates | self.second.intermediates
             values = first_values, second_values
-            matches = match_tensors((first, second), values, ports, intermediates)
+            sources = self.first.sources | self.second.sources
+            matches = match_tensors((first, second), values, ports, intermediates, sources)
             inner = (t for t in second_values if t in matches and t not in second.outputs)
             self.pairs += [_Pair(matches[tensor], tensor, False) for tensor in inner]
 
@@ -171,7 +178,7 @@ class ComparisonJob:
             if a.size != b.size:
                 tallies.append(ErrorSums.empty())
                 continue
-            # Errors and ranges include the second model's equalization, as its scales do.
+            # Errors and ranges include the second model's factors, as its scales do.
             a = a.reshape(b.shape)
             a = a * self.second.factors[second] if second in self.second.factors else a
             if second.is_quantized and second_values[second].dtype.kind in "iu" and not is_output:

@@ -2,13 +2,14 @@
 
 Names come first. Optimizers and converters rename tensors, so the rest are matched by graph
 structure, which holds even if their values have gone wrong, or else by their values on one sample.
-No factor or offset is ever estimated: a tensor that a rewrite may have rescaled stays unmatched.
+No factor is ever estimated: a rewrite records those that it moves.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain, permutations
 from math import prod
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -93,13 +94,16 @@ def match_tensors(
     values: tuple[Values, Values],
     ports: Iterable[tuple[Tensor, Tensor]],
     intermediates: Collection[Tensor] = (),
+    sources: Mapping[Tensor, str] = MappingProxyType({}),
 ) -> dict[Tensor, TensorMatch]:
     """Returns the matches of the second graph's tensors. `ports` pairs the inputs and outputs.
 
     `intermediates` are the tensors of either graph that the optimizer is known to have added.
+    Those in `sources` go by the name of the tensor that they are a multiple of, and `values` has
+    them without that factor.
     """
     matcher = _TensorMatcher(graphs, values)
-    first, second = map(_by_unique_name, values)
+    first, second = (_by_unique_name(tensors, sources) for tensors in values)
     for pair in (*ports, *((first[name], second[name]) for name in second if name in first)):
         if pair[1] not in matcher.matches and (match := matcher.aligned(*pair)):
             matcher.matches[pair[1]] = match
@@ -111,10 +115,10 @@ def match_tensors(
     return matcher.matches
 
 
-def _by_unique_name(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+def _by_unique_name(tensors: Iterable[Tensor], sources: Mapping[Tensor, str]) -> dict[str, Tensor]:
     named: dict[str, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        named[tensor.name].append(tensor)
+        named[sources.get(tensor, tensor.name)].append(tensor)
     return {name: found[0] for name, found in named.items() if name and len(found) == 1}
 
 

@@ -57,10 +57,10 @@ def optimize(
     record = RewriteRecord.of(model)
     # Factors are recorded by name and last axis, so they do not hold for a rearranged copy.
     added = {*record.intermediates, *record.steps}
-    log = Log(declined={} if explain else None, intermediates=added)
+    log = Log(declined={} if explain else None, intermediates=added, rescaled=dict(record.rescaled))
     result = rewrite_model(prepared, rewrites, log)
     intermediates = record.intermediates | added.difference(record.steps)
-    result = replace(record, intermediates=intermediates).stored_in(result)
+    result = replace(record, intermediates=intermediates, rescaled=log.rescaled).stored_in(result)
     if verify:
         verifier = _Verifier(prepared, list(samples))
         if verifier.difference(result):

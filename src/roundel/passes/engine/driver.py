@@ -39,6 +39,8 @@ class Log:
     after_each: Callable[[Editor], None] | None = None
     #: If given, gathers the names of the tensors whose values the original graph need not have.
     intermediates: set[str] | None = None
+    #: For those of them that took over a constant factor: the original's name, and the factor.
+    rescaled: dict[str, tuple[str, float]] = field(default_factory=dict)
 
     @property
     def is_full(self) -> bool:
@@ -122,6 +124,7 @@ class Driver:
         try:
             if root is None:
                 editor.touched.clear()
+                editor.rescaled.clear()
             else:
                 editor.begin(root.node)
                 result = rewrite.function(root, editor)
@@ -137,6 +140,10 @@ class Driver:
         log.applied.append(name)
         if log.intermediates is not None:
             log.intermediates |= new_intermediates(editor.builder.nodes, result, log.intermediates)
+        while editor.rescaled:
+            new, old, factor = editor.rescaled.pop()
+            source, earlier = log.rescaled.get(old.name, (old.name, 1.0))
+            log.rescaled[new.name] = source, earlier * factor
         if log.after_each:
             log.after_each(editor)
         if len(log.applied) > self.max_rewrites:

@@ -100,6 +100,8 @@ class Editor:
         self._may_change_rounding = False
         #: The nodes that are new, or next to a change, since the driver last took them.
         self.touched: list[Node] = []
+        #: The rewrite's new tensors that are an old one times a factor, as it has noted them.
+        self.rescaled: list[tuple[Tensor, Tensor, float]] = []
         for position, node in enumerate(graph.nodes):
             self._insert(node, position)
 
@@ -210,6 +212,7 @@ class Editor:
         for node in self.builder.nodes:
             self._forget(node)
         self._root = root
+        self.rescaled.clear()
         self.builder.begin(root)
 
     def rebuilt(self, op: Operator, *inputs: Operand, **options: Any) -> tuple[Tensor, ...]:

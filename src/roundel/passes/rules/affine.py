@@ -74,6 +74,7 @@ def _into_layer(g: Editor, op: Binary, kind: type[WeightedSum]) -> Tensor:
         offsets = shifted(offsets, shift)
     new_bias = None if bias is None and shift is None else offsets
     activation = activation_of(op)
+    is_one_factor = shift is None and activation is Activation.NONE
     if isinstance(layer, TransposeConv):
         # Many engines ignore its fused activation, which is a late addition to the schema.
         (y,) = g.rebuilt(layer, layer.output_shape, new_weights, source, new_bias)
@@ -83,6 +84,8 @@ def _into_layer(g: Editor, op: Binary, kind: type[WeightedSum]) -> Tensor:
     else:
         (y,) = g.rebuilt(layer, source, new_weights, new_bias)
     for between in reversed(path):
+        if is_one_factor and scale is not None and (scale == scale.flat[0]).all():
+            g.rescaled.append((y, between.node.operands[0], float(scale.flat[0])))
         (y,) = g.rebuilt(between, y, *between.node.inputs[1:])
     return activated(g, y, activation)
 

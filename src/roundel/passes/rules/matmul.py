@@ -56,7 +56,9 @@ def both_sides_scaled(op: BatchMatMul, g: Editor) -> Tensor:
         scaling(g, float_producer(g, side, Operator)) for side in (op.lhs, op.rhs)
     )
     require(s.size == t.size == 1, "a scale is not a single constant")
-    return g.rebuilt(op, g.add("MUL", lhs, scaled(s, t.reshape(()))), rhs)[0]
+    both = g.add("MUL", lhs, scaled(s, t.reshape(())))
+    g.rescaled.append((both, op.lhs, t.item()))
+    return g.rebuilt(op, both, rhs)[0]
 
 
 @rule("fuse_batch_matmul", Reshape, use=Use.DEFAULT)
