@@ -11,10 +11,16 @@ from roundel import reference
 from roundel.firmware.bounded import with_padded_nms
 from roundel.ops.core.linking import link
 from tests.support.engines import assert_agree, next_target
+from tests.support.models.derivatives import check_by_differences
 from tests.support.models.onnx_models import onnxruntime_session, run_litert, write_onnx
 
 TYPES = {"float32": "float", "int64": "int64", "int32": "int32"}
 rng = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def _same_numbers_in_any_order():
+    rng.bit_generator.state = np.random.default_rng(1).bit_generator.state
 
 
 def normal(*shape, scale=1.0):
@@ -165,6 +171,28 @@ def test_tflite_refuses_the_rest_by_name(name, code, tmp_path):
 def test_exported_c_matches(name, tmp_path):
     path, inputs = CASES[name].write(tmp_path, (3, 3)), CASES[name].inputs(3)
     assert roundel.export(path, tmp_path / "c", data=[inputs])["exact"]
+
+
+@pytest.mark.parametrize("name", ["reflected", "deform", "roi"])
+def test_quantizing_keeps_coordinates_in_float_and_the_bits_alike(name, tmp_path):
+    path, inputs = CASES[name].write(tmp_path, (9, 9)), CASES[name].inputs(9)
+    quantized = roundel.quantize(path, [inputs])
+    (native,), (interpreted,) = (
+        roundel.Session(quantized, engine=engine, float_io=True).run(*inputs)
+        for engine in ("native", "reference")
+    )
+    assert_agree([native], onnxruntime_session(path)(*inputs), tolerance=0.03)
+    assert_agree([native], [interpreted], tolerance=0 if name == "deform" else 1e-5)
+
+
+@pytest.mark.parametrize("name", ["sum", "reflected", "col2im"])
+def test_gradients_pass_through_the_decomposition(name, tmp_path):
+    case = CASES[name]
+    if name == "col2im":
+        constants = {**case.constants, "x1": np.array([3, 6])}
+        case = case._replace(inputs=lambda n: CASES[name].inputs(n)[:1], constants=constants)
+    graph = link(roundel.load(case.write(tmp_path, (3, 3)))._ir)
+    assert check_by_differences(graph, case.inputs(3), rng)
 
 
 def detector(folder, last):

@@ -125,6 +125,8 @@ class Operator:
     one_scale: ClassVar[ScaleRule | FixedScale] = ScaleRule.CALIBRATED
     #: The output-channel axis of `weights`, if it is quantized as a layer of x, weights and bias.
     weight_channel_axis: ClassVar[int | None] = None
+    #: The inputs that say where in an image to read. The arithmetic before them stays in float.
+    coordinate_inputs: ClassVar[tuple[str, ...]] = ()
     #: Whether its constants hold a number for each channel, which ONE stores as their scales.
     has_channel_constants: ClassVar[bool] = False
 

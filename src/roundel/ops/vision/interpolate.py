@@ -35,6 +35,7 @@ class Interpolate(Operator):
     weights: Tensor
 
     signatures = ((DType.FLOAT32, DType.INT32, DType.FLOAT32, DType.FLOAT32),)
+    coordinate_inputs = ("taps", "weights")
 
     def check(self) -> None:
         expect_rank(self.taps, 4)

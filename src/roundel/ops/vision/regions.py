@@ -60,6 +60,7 @@ class RoiAlign(RegionPool):
     takes_max: bool = False
 
     signatures = ((DType.FLOAT32, INDEX_TYPES, DType.FLOAT32, DType.FLOAT32),)
+    coordinate_inputs = ("boxes",)
 
     def check(self) -> None:
         super().check()
@@ -124,6 +125,7 @@ class RoiMax(RegionPool):
 
     signatures = ((DType.FLOAT32, INDEX_TYPES, DType.INT32, DType.INT32, DType.FLOAT32),)
     exact_in_floats = True
+    coordinate_inputs = ("images", "rows", "columns")
 
     def check(self) -> None:
         super().check()

@@ -1,9 +1,10 @@
 """Finds the regions of a graph whose values no single 8-bit scale can carry.
 
-They are joins of unlike ranges, whole numbers, and spectra before a logarithm. Each is found by a
-dataflow analysis over the graph and its calibrated ranges, so nothing has to be run.
+They are joins of unlike ranges, whole numbers, pixel coordinates, and spectra before a logarithm.
+Each is found by a dataflow analysis over the graph and its calibrated ranges, so nothing is run.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from math import log
 
@@ -39,13 +40,14 @@ class FloatRegions:
     """The nodes that must compute in float, and the tensors that must be stored so."""
 
     def __init__(self, graph: Graph, ranges: Ranges, scheme: Scheme) -> None:
-        """With a type named, only the assembly of outputs that are float anyway is kept."""
+        """With a type named, only what leads to operators or outputs in float is kept."""
         self.reasons: dict[Node, str] = {}
         self.tensors: set[Tensor] = set()
+        self._graph, self._ranges, self._use_def = graph, ranges, UseDef.of(graph)
+        self._keep_coordinates(from_inputs=scheme.is_automatic)
         has_float_outputs = scheme.to == "int8" and set(scheme.output_type) == {DType.FLOAT32}
         if not (scheme.is_automatic or has_float_outputs):
             return
-        self._graph, self._ranges, self._use_def = graph, ranges, UseDef.of(graph)
         varying = data_dependent(graph)
         self._moved = {node: floats_in(moved_operands(node, varying)) for node in graph.nodes}
         #: The operands whose elements each node passes on, moved or mapped one by one.
@@ -80,6 +82,29 @@ class FloatRegions:
             nodes = (self._use_def.producers.get(tensor), *self._use_def.consumers(tensor))
             for node in filter(None, nodes):
                 self.reasons.setdefault(node, reason)
+
+    def _keep_coordinates(self, *, from_inputs: bool) -> None:
+        """Keeps the arithmetic that only works out where a float operator reads an image.
+
+        In int8, a step of such a coordinate would be several pixels.
+        """
+        readers: dict[Tensor, set[Node]] = defaultdict(set)
+
+        def holds_coordinates(tensor: Tensor) -> bool:
+            others = set(self._use_def.consumers(tensor)) - readers[tensor]
+            return bool(readers[tensor]) and all(node.op == "SHAPE" for node in others)
+
+        for node in reversed(self._graph.nodes):
+            operands = [input_named(node, name) for name in declaration_of(node).coordinate_inputs]
+            if node.outputs and all(map(holds_coordinates, node.outputs)):
+                if sums_products(node) or node.op == "SHAPE":
+                    continue
+                operands = list(node.operands)
+                self.reasons[node] = "it works out where in an image to read"
+            for tensor in filter(None, operands):
+                readers[tensor].add(node)
+        if from_inputs:
+            self.tensors.update(filter(holds_coordinates, floats_in(self._graph.inputs)))
 
     def _unlike_joins(self) -> dict[Tensor, str]:
         """Returns the tensors that hold values of unlike ranges, each with a description."""
