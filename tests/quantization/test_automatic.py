@@ -12,7 +12,7 @@ from roundel.api.model import ir_of
 from roundel.api.quantize import quantization_result
 from roundel.data import Dataset, Sample
 from roundel.errors import InputError
-from roundel.ir import DType
+from roundel.ir import DType, Model, Signature
 from roundel.quantization import pipeline
 from roundel.quantization.held_out import split_samples
 from roundel.quantization.mixed_precision import frontier
@@ -147,3 +147,19 @@ def test_a_held_out_sample_that_the_float_model_fails_on_is_named():
     samples[0] = 0
     with pytest.raises(InputError, match="sample 0: the model computes NaN in tensor 'ratio'"):
         roundel.quantize(model, samples)
+
+
+def test_a_fragile_second_signature_is_widened_too():
+    graphs = tuple(ir_of(model).main for model in (fragile(4), fragile(4, 300, 4)))
+    signatures = tuple(
+        Signature(key, index, (("x", graph.inputs[0]),), (("y", graph.outputs[0]),))
+        for index, (key, graph) in enumerate(zip(("sturdy", "fragile"), graphs, strict=True))
+    )
+    model = roundel.Model(Model(graphs, signatures=signatures))
+    quantized = roundel.quantize(model, {"sturdy": SAMPLES, "fragile": SAMPLES})
+    exact, found = (
+        roundel.Session(m, signature="fragile", float_io=True).run_many(UNSEEN[:, None])[0]
+        for m in (model, quantized)
+    )
+    assert np.linalg.norm(found - exact) < 0.05 * np.linalg.norm(exact)
+    assert DType.FLOAT32 not in types_in(quantized)

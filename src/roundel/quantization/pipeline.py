@@ -18,7 +18,7 @@ from roundel.errors import OptionError
 from roundel.evaluation.comparison import Comparison
 from roundel.evaluation.subgraphs import activations
 from roundel.evaluation.verified_optimization import optimize
-from roundel.ir import Model
+from roundel.ir import DType, Model
 from roundel.ops.nn.softmax import Softmax
 from roundel.progress import Progress, stages_of
 from roundel.quantization.calibration.collect import Calibration, calibrate
@@ -114,7 +114,9 @@ def quantize(
     gains = options.budget is not None and scheme.to == "dynamic"
     if may_search and (gains or not result.keeps_accuracy(options.budget or _ACCEPTED_ERROR)):
         budget, families = options.budget or _DEFAULT_BUDGET, options.families(scheme)
-        found = search(builder, plain, calibration, measured, budget, families, stages(0.6, 1))
+        found = search(
+            builder, plain, result, calibration, measured, budget, families, stages(0.6, 1)
+        )
         result = _after_search(result, found, options.budget)
     stages(0, 1)(1)
     if result.accuracy_warning:
@@ -191,9 +193,24 @@ def _result(
         is_usual = (precision.dtype, precision.weights) == (usual.dtype, usual.weights)
         if (node.op == Softmax.name or not is_usual) and float_outputs.isdisjoint(node.outputs):
             layers[node] = type_name(precision.dtype, precision.weights)
+    # With no override, only a recurrent cell's layers are wider than the scheme.
+    cells = {
+        node: "a recurrent state needs 16 bits"
+        for graph in builder.model.graphs
+        for node in graph.nodes
+        if node.outputs and node not in layers and scheme.dtype is DType.INT8
+        if (stored := built.tensors.get(node.outputs[0])) and stored.dtype is DType.INT16
+    }
+    layers |= dict.fromkeys(cells, "int16")
     transforms = Counter(
         str(builder.dynamic.transform_of(node)) for node in builder.dynamic_nodes(scheme)
     )
     return QuantizationResult(
-        built.model, scheme, built.left_float, layers, comparison, transforms=transforms
+        built.model,
+        scheme,
+        built.left_float,
+        layers,
+        comparison,
+        reasons=cells,
+        transforms=transforms,
     )

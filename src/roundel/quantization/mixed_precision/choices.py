@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.analysis.macs import count_macs
+from roundel.evaluation.subgraphs import entry_points
 from roundel.ir import DType, Node, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ir.dims import size_hint
@@ -68,8 +69,9 @@ class Choices:
         costs: Sensitivities,
         precisions: Sequence[Precision],
         left_float: Mapping[DType, Mapping[Node, str]],
+        signature_error: float,
     ) -> None:
-        """`plain` is the model in the scheme's own type."""
+        """`plain` is the model in the scheme's own type, with that error in other signatures."""
         self._builder, self._plain, self._costs = builder, plain, costs
         self._precisions, self._left_float = precisions, left_float
         self._scheme, self._graph = builder.scheme, builder.model.main
@@ -92,6 +94,26 @@ class Choices:
         self.vertices = [self._vertex(item, own) for item, own in self._options.items()]
         if FLOAT not in precisions:
             self._prefer_integer_interface()
+        entries = [builder.model.graphs[index] for index in entry_points(builder.model)[1:]]
+        self._other_signatures = [
+            inner
+            for node in (node for graph in entries for node in graph.nodes)
+            for inner in (node, *called_nodes(builder.model, node))
+        ]
+        if self._other_signatures:
+            self.vertices.append(self._signatures_vertex(signature_error))
+
+    def _signatures_vertex(self, measured: float) -> Vertex:
+        """No gradient reaches the other signatures, so they are one region, judged as measured."""
+        whole_time = sum(vertex.times.min() for vertex in self.vertices)
+        usual, work = usual_precision(self._scheme), timing.Work(whole_time, 0, 0, 0)
+        times = [
+            timing.estimated_time(work, p, is_hybrid=p != FLOAT and self._storage(p) is _F32)
+            for p in self._precisions
+        ]
+        known = {FLOAT: 0, usual: measured**2}
+        errors = [known.get(p, min(_ROW_NOISE, measured**2 / 2)) for p in self._precisions]
+        return Vertex(np.array(times), np.array(errors), ())
 
     def _all_options(self) -> Iterator[tuple[Node | _Port, list[Precision]]]:
         converted, scheme = self._plain.model.main, self._scheme
@@ -121,13 +143,14 @@ class Choices:
         if precision == FLOAT:
             return True
         if precision == DYNAMIC:
-            return node in self._can_be_dynamic
+            inner = called_nodes(self._builder.model, node)
+            return not self._can_be_dynamic.isdisjoint([node, *inner])
         if node in self._in_attention or node in self._attentions:
             return False
         if self._scheme.weights_only:
-            return (
-                has_hybrid_form(node) and is_weighted(node) and node not in self._plain.left_float
-            )
+            nodes = [node, *called_nodes(self._builder.model, node)]
+            has_weights = any(has_hybrid_form(n) and is_weighted(n) for n in nodes)
+            return has_weights and node not in self._plain.left_float
         return self._has_form(node, precision.dtype)
 
     def _has_form(self, node: Node, dtype: DType) -> bool:
@@ -195,12 +218,15 @@ class Choices:
             return _ROW_NOISE * sum(self._costs.relative[tensor] for tensor in operands)
         if precision == DYNAMIC and looks_up_embeddings(node):
             return _ROW_NOISE * self._costs.relative[node.outputs[0]]
+        if declaration_of(node).subgraph_options:
+            # The weights and the values inside are rounded too, however the results are stored.
+            inside = _ROW_NOISE * sum(self._costs.relative[tensor] for tensor in node.outputs)
+            stored = sum(self._rounding(t, self._storage(precision)) for t in node.outputs)
+            return _ROUNDINGS_IN_A_LOOP * stored + inside
         rounded = [t for t in node.operands if is_constant(t)]
         if not copies_values(node) or rounded[:1] == [node.operands[0]]:
             rounded += node.outputs
         error = sum(self._rounding(tensor, self._storage(precision)) for tensor in rounded)
-        if declaration_of(node).subgraph_options:
-            return _ROUNDINGS_IN_A_LOOP * error
         return error + self._layer_error(node, precision)
 
     def _layer_error(self, node: Node, precision: Precision) -> float:
@@ -230,8 +256,24 @@ class Choices:
                 vertex.times[1:] += _FLOAT_INTERFACE * whole_time
 
     def _chosen(self, assignment: Assignment) -> dict[Node | _Port, Precision]:
-        pairs = zip(self._options.items(), assignment.options, strict=True)
+        pairs = zip(self._options.items(), assignment.options, strict=False)
         return {item: options[index] for (item, options), index in pairs}
+
+    def _by_node(self, assignment: Assignment) -> dict[Node, Precision]:
+        """Returns the precisions of the nodes of all graphs, but for those that the user named."""
+        chosen = {n: p for n, p in self._chosen(assignment).items() if isinstance(n, Node)}
+        regions = [(called_nodes(self._builder.model, node), p) for node, p in chosen.items()]
+        if self._other_signatures:
+            regions.append((self._other_signatures, self._precisions[assignment.options[-1]]))
+        for nodes, precision in regions:
+            for node in nodes:
+                if node.outputs and floats_in((*node.operands, *node.outputs)):
+                    chosen.setdefault(node, precision)
+        return {
+            node: FLOAT if precision == DYNAMIC and node not in self._can_be_dynamic else precision
+            for node, precision in chosen.items()
+            if node not in self._named
+        }
 
     def scheme(self, assignment: Assignment) -> Scheme:
         """Returns the scheme that gives each node its assigned precision."""
@@ -239,20 +281,17 @@ class Choices:
         if scheme.is_automatic and all(p.dtype is _F32 for p in chosen.values()):
             scheme = Scheme("dynamic")
         usual, outputs = usual_precision(scheme), defaultdict[Precision, list[Tensor]](list)
-        for node, precision in chosen.items():
-            if not isinstance(node, Node) or node in self._named:
-                continue
+        for node, precision in self._by_node(assignment).items():
             if scheme.to == "dynamic":
                 needs_override = precision != (usual if can_be_dynamic(node) else FLOAT)
+            elif scheme.weights_only:
+                needs_override = precision != usual and self._allows(node, usual)
             else:
                 # A node that no integer type suits stays float by itself, and says why.
                 is_forced = precision == FLOAT and not self._has_form(node, usual.dtype)
-                is_fixed = scheme.weights_only and len(self._options[node]) == 1
-                needs_override = precision != usual and not is_forced and not is_fixed
-            for changed in (
-                (node, *called_nodes(self._builder.model, node)) if needs_override else ()
-            ):
-                outputs[precision] += changed.outputs[:1]
+                needs_override = precision != usual and not is_forced
+            if needs_override:
+                outputs[precision].append(node.outputs[0])
         layers = [
             LayerOverride(tuple(dict.fromkeys(tensors)), p.dtype, weights=p.weights)
             for p, tensors in outputs.items()

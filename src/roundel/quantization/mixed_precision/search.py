@@ -90,6 +90,7 @@ class _Found(NamedTuple):
 def search(
     builder: MixedBuilder,
     plain: ConvertedModel,
+    plain_result: QuantizationResult,
     data: Dataset,
     measure: Callable[[Scheme], QuantizationResult],
     budget: float,
@@ -102,7 +103,10 @@ def search(
     returns the most accurate model that it tried.
     """
     stage = stages_of(progress)
-    candidates = _candidates(builder, plain, data, budget, families, stage(0, 0.5))
+    own = {tensor.name for tensor in plain.model.main.outputs}
+    outputs = plain_result.comparison.outputs if plain_result.comparison else ()
+    elsewhere = min(max((found.error for found in outputs if found.name not in own), default=0), 1)
+    candidates = _candidates(builder, plain, elsewhere, data, budget, families, stage(0, 0.5))
     found: _Found | None = None
     closest, tries, tries_left = None, 0, _TRIES_TO_IMPROVE
     while tries_left:
@@ -122,7 +126,7 @@ def search(
         # A few samples may flatter a model, so a pleasant surprise is only half believed.
         family.correction = max(ratio, sqrt(ratio))
         if result.keeps_accuracy(budget):
-            reasons = family.choices.reasons(assignment, budget)
+            reasons = {**result.reasons, **family.choices.reasons(assignment, budget)}
             found = _Found(family.rank(assignment), replace(result, reasons=reasons))
             family.frontier = [a for a in family.frontier if a.time < assignment.time]
         else:
@@ -140,6 +144,7 @@ def search(
 def _candidates(
     builder: MixedBuilder,
     plain: ConvertedModel,
+    signature_error: float,
     data: Dataset,
     budget: float,
     families: Sequence[Sequence[Precision]],
@@ -159,7 +164,7 @@ def _candidates(
     left_float = {dtype: converted.left_float for dtype, (converted, _) in stored.items()}
     candidates = []
     for number, precisions in enumerate(families):
-        choices = Choices(builder, plain, costs, precisions, left_float)
+        choices = Choices(builder, plain, costs, precisions, left_float, signature_error)
         frontier = pareto_frontier(choices.vertices, budget**2)
         if not scheme.is_automatic:
             # What counts is the time that widening adds.
