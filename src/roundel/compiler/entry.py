@@ -9,7 +9,7 @@ from roundel.compiler.table_code import TableCode
 from roundel.ir import Dim, Tensor
 from roundel.ir.dims import terms_of
 from roundel.kernels.control import Branch, Repeat, Tree, While
-from roundel.lang import I32, INDEX, U8, Builder, Function, Index, Pointer, Value
+from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Index, Pointer, Value
 
 ENTRY = "roundel_run"
 #: Whoever links a program with a WHILE supplies this. A nonzero result ends the run.
@@ -99,7 +99,8 @@ class _CallerEmitter(TableCode):
         if isinstance(item, _BeforeStep):
             item.hook(builder, self.table, item.number)
         elif isinstance(item, Repeat):
-            with builder.loop(0, self.size(item.count)) as iteration:
+            count = item.count if isinstance(item.count, int) else self.index(item.count)
+            with builder.loop(0, count) as iteration:
                 self.counters[item.counter] = builder.index(iteration)
                 self.emit_sequence(item.body)
                 del self.counters[item.counter]
@@ -134,7 +135,7 @@ class _CallerEmitter(TableCode):
         elif isinstance(action, Load):
             source = action.source
             element = self.address_of(source.buffer, source.offset * source.element.bytes)
-            value = element.to(source.element).load().to(INDEX)
+            value = element.to(source.element).load()
             self.store(manifest.symbol_slots[action.symbol], value)
         else:
             assert isinstance(action, Reserve) and isinstance(action.buffer.buffer, Tensor)
@@ -168,17 +169,17 @@ class _CallerEmitter(TableCode):
         """Emits a parallel-for: the thread pool gets a function that computes some of the rows."""
         job = _CallerEmitter(self.program, self.parts, Builder(f"job_{parallel.number}"))
         start, stop, thread = (
-            job.builder.parameter(name, INDEX) for name in ("start", "stop", "thread")
+            job.builder.parameter(name, I64) for name in ("start", "stop", "thread")
         )
         scratch_offsets = [0 if s == 0 else thread * job.size(s) for s in parallel.strides]
-        job.builder.return_(job.invoke(call, [start, stop], scratch_offsets))
+        job.builder.return_(job.invoke(call, [start.to(INDEX), stop.to(INDEX)], scratch_offsets))
         self.parts.append(job.builder.function)
         builder, pool_slots = self.builder, self.table + self.program.manifest.first_pool_slot
         function, pool = ((pool_slots + n).to(U8.pointer).load() for n in range(POOL_SLOTS))
         call_time = pool_slots + POOL_SLOTS + parallel.number
         address = builder.address_of(job.builder.function.name)
         numbers = map(
-            builder.index,
+            self.int64,
             (
                 self.size(call.rows),
                 parallel.grain,
@@ -192,7 +193,7 @@ class _CallerEmitter(TableCode):
 
     def call(self, call: _Leaf) -> Value:
         assert isinstance(call, Call)
-        rows = [self.builder.index(self.size(row)) for row in (call.start, call.rows)]
+        rows = [self.index(row) for row in (call.start, call.rows)]
         return self.invoke(call, rows, [0] * len(call.buffers))
 
     def invoke(self, call: Call, rows: Sequence[Value], extra_offsets: Sequence[Index]) -> Value:
@@ -207,6 +208,7 @@ class _CallerEmitter(TableCode):
             buffers.append(address.to(parameter.type.pointee).value)
         fault = self.table + program.manifest.first_fault_slot
         extras = [
-            self.value_of(symbol) if symbol else fault.value for symbol in call.extra_arguments
+            self.value_of(symbol).to(INDEX) if symbol else fault.value
+            for symbol in call.extra_arguments
         ]
         return builder.call(call.function, I32, *buffers, *rows, *extras)

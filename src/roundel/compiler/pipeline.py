@@ -7,13 +7,13 @@ from typing import NamedTuple
 from roundel.compiler.build_program import build_program
 from roundel.compiler.channel_pruning import without_unread_channels
 from roundel.compiler.lower import LoweredGraph, lower_graph
-from roundel.compiler.program import Program
+from roundel.compiler.program import Manifest, Program
 from roundel.compiler.schedule.cache_fusion import fuse_for_cache
 from roundel.compiler.signal_layout import with_signals_as_columns
 from roundel.errors import ModelError
 from roundel.ir import Dim, DType, Graph, Node, Shape, Symbol
-from roundel.ir.dims import as_symbol, is_static, size_hint
-from roundel.ir.guards import ShapeEnv
+from roundel.ir.dims import as_symbol, is_static, product, size_hint
+from roundel.ir.guards import MAX_TENSOR_GIB, ShapeEnv
 from roundel.kernels.lowering import EXPRESSIONS, RULES
 from roundel.kernels.view import NeedsStaticShapeError
 from roundel.lang.targets import Target
@@ -25,6 +25,8 @@ from roundel.passes.simplify import simplify_with_guards
 
 _TYPICAL_IMAGE_SIDE = 256
 _TYPICAL_LENGTH = 128
+#: The size limit of a tensor where indices have 32 bits, which leaves room to step past its end.
+_MAX_TENSOR_GIB_32_BIT = 1
 
 
 class Stages(NamedTuple):
@@ -109,7 +111,8 @@ def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> S
     between its steps, or a kernel needs a static shape.
     """
     symbols = [s for shape in input_shapes for s in map(as_symbol, shape) if s]
-    env = ShapeEnv(symbols)
+    is_32_bit = target.isa.pointer_bits == 32
+    env = ShapeEnv(symbols, _MAX_TENSOR_GIB_32_BIT if is_32_bit else MAX_TENSOR_GIB)
     with env.active():
         try:
             inference = simplify_with_guards(graph, input_shapes, env)
@@ -131,7 +134,27 @@ def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> S
         except (NeedsStaticShapeError, ShapeUndecidedError):
             return None
     manifest = program.manifest
+    if is_32_bit:
+        _refuse_large_buffers(manifest)
     if not manifest.can_restart and any(guard.is_assumption for guard in manifest.run_guards):
         # A run that breaks an assumption starts again, which one that has changed state cannot.
         return None
     return Stages(optimized, lowered, program)
+
+
+def _refuse_large_buffers(manifest: Manifest) -> None:
+    """Holds static sizes to the limit of a 32-bit target, as guards hold the dynamic ones."""
+    ports = (*manifest.inputs, *manifest.outputs)
+    buffers: list[tuple[str, Dim]] = [
+        *((f"tensor {port}", product(port.shape) * port.dtype.numpy.itemsize) for port in ports),
+        *(("a constant", size) for _, size in manifest.constants),
+        *(("a variable", size) for _, size, *_ in manifest.variables),
+        *(("an intermediate tensor", temporary.size) for temporary in manifest.temporaries),
+    ]
+    for name, size in buffers:
+        if isinstance(size, int) and size > _MAX_TENSOR_GIB_32_BIT << 30:
+            raise ModelError(
+                f"{name} takes {size:,} bytes, which is over the limit of "
+                f"{_MAX_TENSOR_GIB_32_BIT} GiB on a 32-bit platform",
+                remedy="use smaller inputs, or compile for a 64-bit platform",
+            )

@@ -9,7 +9,7 @@ from roundel.compiler.program import ALIGNMENT, SHAPES_REFUSED, Program
 from roundel.compiler.table_code import TableCode
 from roundel.ir import Dim, Symbol
 from roundel.ir.dims import as_symbol, is_static
-from roundel.lang import INDEX, Builder, Function, Index, Value, maximum
+from roundel.lang import Builder, Function, Index, Value, maximum
 
 PREPARE = "roundel_prepare"
 #: The work of a program that loops, or whose sizes depend on data.
@@ -41,7 +41,7 @@ def _bind_symbols(code: TableCode) -> Value:
     bound: set[Symbol] = set()
     dims = (dim for port in manifest.inputs for dim in port.shape)
     for slot, dim in enumerate(dims, manifest.first_input_dim_slot):
-        size = (code.table + slot).load().to(INDEX)
+        size = (code.table + slot).load()
         if (symbol := as_symbol(dim)) and symbol not in bound:
             bound.add(symbol)
             code.store(manifest.symbol_slots[symbol], size)
@@ -73,11 +73,11 @@ def _lay_out_arena(code: TableCode, program: Program) -> None:
         starts: list[Index] = [0]
         for members in sizes:
             # A size in a branch that is not taken may even be negative.
-            largest = code.builder.index(0)
+            largest = code.int64(0)
             for size in members:
-                largest = code.builder.index(maximum(largest, code.size(size)))
+                largest = maximum(largest, code.size(size))
             starts.append(starts[-1] + ((largest + (ALIGNMENT - 1)) & -ALIGNMENT))
         offsets = [*(starts[region] for region in regions), starts[-1]]
-    base = code.reserve(0, offsets.pop()).to(INDEX)
+    base = code.reserve(0, offsets.pop())
     for slot, offset in zip(slots, offsets, strict=True):
         code.store(slot, base + offset)

@@ -1,4 +1,8 @@
-"""Emits the code that evaluates dimensions and guards, from the symbols in a program's table."""
+"""Emits the code that evaluates dimensions and guards, from the symbols in a program's table.
+
+The table and this arithmetic have 64 bits on every target. Kernels take indices, which may have
+only 32, so a size becomes an index only after the guards have bounded it.
+"""
 
 from roundel.compiler.program import HOST_FAILED, Block, Manifest
 from roundel.ir import Dim, Symbol
@@ -24,10 +28,18 @@ class TableCode:
         self.counters: dict[Symbol, Value] = {}
 
     def store(self, slot: int, value: Index) -> None:
-        (self.table + slot).store(self.builder.index(value).to(I64))
+        (self.table + slot).store(self.int64(value))
+
+    def int64(self, number: Index) -> Value:
+        return number.to(I64) if isinstance(number, Value) else self.builder.constant(I64, number)
 
     def size(self, dim: Dim) -> Index:
+        """Returns a dimension as a Python number if it is static, and otherwise as an int64."""
         return compute_dim(dim, self.value_of)
+
+    def index(self, dim: Dim) -> Value:
+        size = self.size(dim)
+        return size.to(INDEX) if isinstance(size, Value) else self.builder.index(size)
 
     def value_of(self, symbol: Symbol) -> Value:
         """Symbols that are derived from data are computed at each use, since loops rebind them."""
@@ -45,23 +57,23 @@ class TableCode:
 
     def _stored(self, symbol: Symbol) -> Value:
         if symbol in self.counters:
-            return self.counters[symbol]
-        return (self.table + self.manifest.symbol_slots[symbol]).load().to(INDEX)
+            return self.counters[symbol].to(I64)
+        return (self.table + self.manifest.symbol_slots[symbol]).load()
 
     def derive(self, symbol: Symbol, left: Index, right: Index) -> Value:
         """Applies a derived symbol's operation to the values of its operands."""
         assert symbol.definition
         operation, dividend, _ = symbol.definition
-        first = self.builder.index(left)
+        first = self.int64(left)
         if operation != "//":
-            return self.builder.index((smaller if operation == "min" else larger)(first, right))
+            return (smaller if operation == "min" else larger)(first, right)
         divisor = right if isinstance(right, int) else larger(right, 1)
         quotient = first // divisor
         # The instruction rounds toward zero.
-        return quotient if bounds(dividend)[0] >= 0 else quotient - (first % divisor < 0).to(INDEX)
+        return quotient if bounds(dividend)[0] >= 0 else quotient - (first % divisor < 0).to(I64)
 
     def breaks(self, guard: Guard) -> Value:
-        first, *others = (self.builder.index(self.size(dim)) for dim in guard.operands)
+        first, *others = (self.int64(self.size(dim)) for dim in guard.operands)
         if guard.relation == "==":
             return first.not_equal(others[0])
         if guard.relation == "<=":
@@ -75,8 +87,11 @@ class TableCode:
     def reserve(self, block: int, size: Index) -> Value:
         """Returns the address of a block that holds `size` bytes. The host grows a smaller one."""
         builder, slots = self.builder, self.table + self.manifest.block_slot(block)
-        needed = builder.index(size).to(I64)
+        needed = self.int64(size)
         with builder.when(needed > (slots + Block.CAPACITY).load()):
+            # An index must reach every byte of the block.
+            with builder.when(needed.to(INDEX).to(I64).not_equal(needed)):
+                builder.return_(HOST_FAILED)
             (slots + Block.NEEDED).store(needed)
             context = (self.table + self.manifest.host_slot).to(U8.pointer).load()
             with builder.when(builder.call(RESERVE, I32, context).not_equal(0)):

@@ -29,6 +29,9 @@ from roundel.ir.dims import (
     terms_of,
 )
 
+#: The size limit of a tensor in GiB, where addresses have 64 bits.
+MAX_TENSOR_GIB = 4
+
 
 class Guard(NamedTuple):
     """The condition `left == right`, `left <= right`, or that a tensor is within the size limit."""
@@ -39,6 +42,8 @@ class Guard(NamedTuple):
     #: The node that needs the condition.
     place: str = ""
     is_assumption: bool = False
+    #: For "fits", the size that the most elements allowed come to.
+    limit_gib: int = MAX_TENSOR_GIB
 
     def holds(self, values: Mapping[Symbol, int]) -> bool:
         first, *others = (evaluate(operand, values) for operand in self.operands)
@@ -49,7 +54,8 @@ class Guard(NamedTuple):
     def __str__(self) -> str:
         first, *others = self.operands
         if self.relation == "fits":
-            return f"{' * '.join(map(_bracketed, others))} <= {first} to stay within 4 GiB"
+            size = " * ".join(map(_bracketed, others))
+            return f"{size} <= {first} to stay within {self.limit_gib} GiB"
         if self.relation == "<=" and isinstance(first, int):
             return f"{others[0]} >= {first}"
         return f"{first} {self.relation} {others[0]}"
@@ -84,7 +90,9 @@ class ShapeEnv:
     `solve` turns its equations into replacements, and inference runs again until none is new.
     """
 
-    def __init__(self, input_symbols: Iterable[Symbol]) -> None:
+    def __init__(self, input_symbols: Iterable[Symbol], limit_gib: int = MAX_TENSOR_GIB) -> None:
+        #: The size limit of a tensor on the target.
+        self.limit_gib = limit_gib
         self.replacements: dict[Symbol, Dim] = {}
         #: When each free symbol gets its value. The inputs' symbols all have 0.
         self._bind_times = dict.fromkeys(input_symbols, 0)
@@ -269,10 +277,14 @@ def may_rely_on(a: Dim, b: Dim) -> bool:
 
 
 def must_fit(shape: dims.Shape, most_elements: int) -> None:
-    """Requires that the product of the sizes, each taken as 1 at least, is within a limit."""
+    """Requires that the product of the sizes, each taken as 1 at least, is within a limit.
+
+    `most_elements` fill `MAX_TENSOR_GIB`. A target with a lower limit allows fewer.
+    """
     env = _active.get()
     if env is None:
         return
     symbolic = sorted((dim for dim in shape if not isinstance(dim, int)), key=terms_of)
     known = prod(max(dim, 1) for dim in shape if isinstance(dim, int))
-    env.record(Guard("fits", (most_elements // known, *symbolic)))
+    most = most_elements * env.limit_gib // MAX_TENSOR_GIB // known
+    env.record(Guard("fits", (most, *symbolic), limit_gib=env.limit_gib))

@@ -16,11 +16,11 @@ from roundel.ir import encodings
 from roundel.ir.blockwise import Blocks
 from roundel.ir.dims import Dim, Shape, format_shape, product, shape_hint, size_hint
 from roundel.ir.dtypes import Array, DType
-from roundel.ir.guards import must_be_at_most, must_fit
+from roundel.ir.guards import MAX_TENSOR_GIB, must_be_at_most, must_fit
 from roundel.ir.mapping import drop_pages
 
 MAX_RANK = 8
-MAX_TENSOR_BYTES = 4 << 30
+MAX_TENSOR_BYTES = MAX_TENSOR_GIB << 30
 _CHUNK_ELEMENTS = 1 << 20
 
 
