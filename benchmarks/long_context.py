@@ -6,7 +6,7 @@ The peers and the folder are those of language.py. Exits with status 1 if a figu
 
 import argparse
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from time import perf_counter
 
@@ -45,7 +45,8 @@ def rates(runs: Sequence[list[int]], turns: Sequence[Sequence[float]]) -> np.nda
     return np.stack([prompt, REPLY_TOKENS / seconds[..., 1:].sum(axis=-1).min(axis=0)], axis=-1)
 
 
-def speed(files: Files, threads: int, lengths: Sequence[int], turns: int) -> list[str]:
+def speed(files: Files, threads: int, arguments: argparse.Namespace) -> list[str]:
+    lengths, turns = arguments.lengths, arguments.turns
     text = np.random.default_rng(0).integers(100, 40_000, lengths[-1]).tolist()
     runs: list[list[int]] = []
     for start, end in pairwise([0, *lengths]):
@@ -54,9 +55,13 @@ def speed(files: Files, threads: int, lengths: Sequence[int], turns: int) -> lis
     roundel_seconds(predictor, runs[:2])
     ours = rates(runs, [roundel_seconds(predictor, runs) for _ in range(turns)])
     peer = "llama_seconds", files.gguf("q4_0")
+    runs = runs[: sum(n <= arguments.peer_tokens for n in lengths) * (1 + REPLY_TOKENS)]
     theirs = rates(runs, [files.peers.ask(*peer, flash, threads, runs) for flash in (False, True)])
     missed = []
-    for length, own, other in zip(lengths, ours, theirs, strict=True):
+    for length, own, other in zip_longest(lengths, ours, theirs):
+        if other is None:
+            print(f"| {threads} | {length:,} | {own[0]:,.0f} | | | {own[1]:,.0f} | | |", flush=True)
+            continue
         cells = (f"{a:,.0f} | {b:,.0f} | {a / b:.2f}×" for a, b in zip(own, other, strict=True))
         print(f"| {threads} | {length:,} | {' | '.join(cells)} |", flush=True)
         for n, phase in enumerate(("prompt", "generation") if length == GOAL_LENGTH else ()):
@@ -85,6 +90,7 @@ def main() -> None:
     parser.add_argument("--remake", action="store_true", help="make Roundel's models again")
     parser.add_argument("--threads", type=int, nargs="*", default=[1, 2])
     parser.add_argument("--lengths", type=int, nargs="+", default=[160, 1024, 2048, 4096, 8192])
+    parser.add_argument("--peer-tokens", type=int, default=2048, help="where llama.cpp stops")
     parser.add_argument("--turns", type=int, default=2, help="how often Roundel is timed")
     parser.add_argument("--windows", type=int, default=4, help="for perplexity, or 0 for none")
     arguments = parser.parse_args()
@@ -96,7 +102,7 @@ def main() -> None:
     print("|--:" * 8 + "|")
     missed = []
     for threads in arguments.threads:
-        missed += speed(files, threads, arguments.lengths, arguments.turns)
+        missed += speed(files, threads, arguments)
     finish(missed + (perplexity(files, arguments.windows) if arguments.windows else []))
 
 

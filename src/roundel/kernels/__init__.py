@@ -5,7 +5,7 @@ Start with `kernel` (what a kernel is), `view` (strided memory), and `expression
 
 gemm/        convolution and matmul; the float and int8 microkernels are in gemm/microkernels/
 conv/        depthwise, Winograd and sparse convolution
-attention    fused attention, which reads a language model's KV cache in place
+attention/   flash attention, which reads a language model's KV cache in place
 low_bit/     matmul with GGML and binary-coded (BCQ) weights
 cortex_m/    int8 convolution in SMLAD and Helium assembly
 arithmetic/  the formulas of epilogues, including requantization

@@ -27,6 +27,7 @@ from roundel.passes.engine.matcher import Const, Match, Op, Pattern, Var
 
 
 def _any(kind: type[Operator] | str, *operands: Pattern, name: str = "") -> Op:
+    """Matches an operator of any type, whose output may have other uses."""
     return Op(kind, *operands, name=name, shared=True, plain_float=False)
 
 
@@ -159,12 +160,8 @@ def _scales_update(
     op: Operator, scales: Tensor, codes: View, layout: CacheLayout, dataflow: OperatorGraph
 ) -> tuple[ReadVariable, AssignVariable] | None:
     """Returns the read and assignment around an update that stores these codes' scales."""
-    if not isinstance(op, DynamicUpdateSlice) or op.output.shape != (
-        1,
-        layout.heads,
-        layout.room,
-        1,
-    ):
+    column = 1, layout.heads, layout.room, 1
+    if not isinstance(op, DynamicUpdateSlice) or op.output.shape != column:
         return None
     new, reshape = dataflow.source(op.update).view, dataflow.sole_consumer(op.output)
     steps = zip(codes.shape[:-1], codes.strides, new.strides, strict=False)
@@ -175,4 +172,6 @@ def _scales_update(
         return None
     read = found.op("read", ReadVariable)
     assign = next_assignment(read, dataflow)
-    return (read, assign) if assign and assign.value is reshape.output else None
+    # The fused update runs a little earlier than this one, which no other use may notice.
+    is_first = dataflow.consumers(read.variable)[0] is read
+    return (read, assign) if is_first and assign and assign.value is reshape.output else None

@@ -6,6 +6,7 @@ blocks of queries. A decoding step has too few of those, so there they share out
 in Flash-Decoding, and `MergeKeyBlocks` finishes.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 
@@ -81,38 +82,58 @@ class FlashAttention(Kernel):
         return dims.product(self._row_shape)
 
     def emit(self, builder: KernelBuilder) -> None:
-        total, key_count = builder.size(self._query_count), builder.size(self.key_count)
-        is_split = builder.index(total) <= FEW_QUERIES
         packed = PackedKeys(*(builder.variable(builder.index(-1)) for _ in PackedKeys._fields))
         with builder.loop(builder.start, builder.stop) as row:
             *head, part = builder.unravel(row, self._row_shape)
-            queries = self._query_block(
-                builder, head, select(is_split, 0, builder.index(part)) if self.split else part
-            )
-            start, end = queries.visible_keys(self.limits, key_count)
-            stop = end
             if self.split:
-                blocks = builder.index(maximum(end - start, 0) + (KEY_BLOCK - 1)) // KEY_BLOCK
-                own_start, own_stop = (
-                    blocks * (part + n) // self.split.ranges * KEY_BLOCK + start for n in range(2)
-                )
-                start, stop = select(is_split, own_start, start), select(is_split, own_stop, end)
-            self.products.stage(queries)
-            self.softmax.reset(builder, queries.length)
-            with builder.loop(start, stop, KEY_BLOCK) as first:
-                length = minimum(end - first, KEY_BLOCK)
-                padded = round_up(length, self.products.key_multiple(builder.isa))
-                self._attend(queries, KeyBlock(first, length, padded), packed)
-                if self.split:
-                    with builder.when(is_split):
-                        place = [*head, first // KEY_BLOCK]
-                        self.softmax.save(builder, queries.length, self.split.results, place)
-                        self.softmax.reset(builder, queries.length)
-            if self.split:
-                with builder.when(builder.index(total) > FEW_QUERIES):
-                    self.softmax.finish(queries, key_count)
+                self._emit_block_or_range(builder, head, part, packed, self.split)
             else:
-                self.softmax.finish(queries, key_count)
+                self._emit_block(self._query_block(builder, head, part), packed)
+
+    def _emit_block(self, queries: QueryBlock, packed: PackedKeys) -> None:
+        key_count = queries.builder.size(self.key_count)
+        start, end = queries.visible_keys(self.limits, key_count)
+        for keys in self._key_blocks(queries, start, end, end):
+            self._attend(queries, keys, packed)
+        self.softmax.finish(queries, key_count)
+
+    def _emit_block_or_range(
+        self,
+        builder: KernelBuilder,
+        head: list[Index],
+        part: Index,
+        packed: PackedKeys,
+        split: KeySplit,
+    ) -> None:
+        """`part` numbers a range of keys if this run has few queries, or else a block of them."""
+        key_count = builder.size(self.key_count)
+        is_split = builder.index(builder.size(self._query_count)) <= FEW_QUERIES
+        queries = self._query_block(builder, head, select(is_split, 0, builder.index(part)))
+        start, end = queries.visible_keys(self.limits, key_count)
+        blocks = builder.index(maximum(end - start, 0) + (KEY_BLOCK - 1)) // KEY_BLOCK
+        own_start, own_stop = (
+            blocks * (part + n) // split.ranges * KEY_BLOCK + start for n in range(2)
+        )
+        start, stop = select(is_split, own_start, start), select(is_split, own_stop, end)
+        for keys in self._key_blocks(queries, start, stop, end):
+            self._attend(queries, keys, packed)
+            with builder.when(is_split):
+                place = [*head, keys.start // KEY_BLOCK]
+                self.softmax.save(builder, queries.length, split.results, place)
+                self.softmax.reset(builder, queries.length)
+        with builder.when(builder.index(builder.size(self._query_count)) > FEW_QUERIES):
+            self.softmax.finish(queries, key_count)
+
+    def _key_blocks(
+        self, queries: QueryBlock, start: Index, stop: Index, end: Index
+    ) -> Iterator[KeyBlock]:
+        """Prepares the queries, and yields inside a loop the blocks that start before `stop`."""
+        builder = queries.builder
+        self.products.stage(queries)
+        self.softmax.reset(builder, queries.length)
+        with builder.loop(start, stop, KEY_BLOCK) as first:
+            length = minimum(end - first, KEY_BLOCK)
+            yield KeyBlock(first, length, round_up(length, self.products.key_multiple(builder.isa)))
 
     def _query_block(self, builder: KernelBuilder, head: list[Index], number: Index) -> QueryBlock:
         total, most = builder.size(self._query_count), self._block_length
