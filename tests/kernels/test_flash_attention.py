@@ -50,8 +50,8 @@ def inputs_for(queries, keys, depth=22, window=1000):
     return [x.astype(np.float32) for x in (*(rng.normal(size=n) * 0.7 for n in shapes), mask)]
 
 
-@pytest.mark.parametrize("target", HOST_TARGETS)
-@pytest.mark.parametrize("int8", [False, True])
+# The random cases of `tests.support.cases` take float attention to the other targets.
+@pytest.mark.parametrize(("target", "int8"), [("host", False), *((t, True) for t in HOST_TARGETS)])
 def test_it_matches_the_reference_across_blocks(target, int8):
     model = in_int8(masked_attention()) if int8 else masked_attention()
     session, reference = Session(model, target=target), Session(model, engine="reference")

@@ -12,7 +12,7 @@ from roundel.lang.targets import TARGETS
 from roundel.llm.kv_cache import cached_attentions, with_int8_kv_cache
 from roundel.ops.core.linking import link
 from roundel.runtime.session import Session
-from tests.support.engines import HOST_TARGETS, assert_agree
+from tests.support.engines import assert_agree
 from tests.support.models.llama import inputs_for, tiny_llama
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
@@ -44,7 +44,7 @@ def logits(session, cuts, tokens=TOKENS):
     )
 
 
-@pytest.mark.parametrize("target", dict.fromkeys([*HOST_TARGETS[:1], *HOST_TARGETS[-2:]]))
+@pytest.mark.parametrize("target", ["host", "portable"])
 def test_it_matches_the_reference_and_stays_near_float(llama, model, target):
     cuts = 0, 1, 2, 71, 72, 299, 300
     result = logits(Session(model, target=target), cuts)
