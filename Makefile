@@ -32,6 +32,7 @@ docs: $(VENV)/.dev
 	$(BIN)/python scripts/operator_table.py > docs/operators.md
 	$(BIN)/python scripts/onnx_page.py --write
 	$(BIN)/python scripts/onnx_schemas.py
+	$(BIN)/python -m scripts.onnx_node_tests
 	$(BIN)/python scripts/pass_table.py > docs/passes.md
 
 clean:

@@ -30,7 +30,7 @@ def operator_list() -> str:
             "Expanded by ONNX's own definition, if all that it uses is supported",
             (schema.name for schema in others if has_body(schema)),
         ),
-        "Any other operator is refused by name.",
+        "Any other operator [loads as a custom one](#unknown-operators).",
     ]
     return "\n\n".join(paragraphs)
 

@@ -180,7 +180,7 @@ def test_fill_takes_its_dims_at_run_time(open_session):
         ({"engine": "fast"}, "no engine 'fast'; choose native or reference"),
         ({"target": "z80"}, "no target 'z80'; choose from .*portable"),
         ({"threads": 0}, "threads is 0"),
-        ({"model": b"TFL3"}, "expected a Model or the path of one"),
+        ({"model": 3}, "expected a Model or the path of one"),
     ],
 )
 def test_wrong_options_are_named(options, message):

@@ -7,7 +7,7 @@ import pytest
 
 from roundel.ir import DType, Quantization
 from tests.support.cases import arithmetic
-from tests.support.cases.arithmetic import FUNCTIONS, PAIRINGS
+from tests.support.cases.arithmetic import FUNCTIONS, PAIRINGS, types_taken
 from tests.support.engines import assert_agree, interpret, litert_reference, tflite_micro
 from tests.support.sketch import F32, I8, Sketch
 
@@ -21,12 +21,13 @@ _IN_MICRO = {
 }
 _IN_LITERT = {
     F32: " ".join(
-        n for n in (*FUNCTIONS, *PAIRINGS, "ADD_N") if n.isupper() and "LOGICAL" not in n
+        n for n in (*FUNCTIONS, *PAIRINGS, "ADD_N") if n.isupper() and F32 in types_taken(n)
     ),
     I8: f"{_RECTIFIERS} SQRT EXP LOG GELU MAXIMUM MINIMUM",
     U8: f"{_COMMON} {_COMPARISONS} {_RECTIFIERS} GELU HARD_SWISH PRELU MAXIMUM",
     I16: f"{_COMPARISONS} RELU6 SQRT EXP LOG DIV MINIMUM",
-    I32: f"{_COMPARISONS} ADD SUB MUL DIV FLOOR_DIV FLOOR_MOD POW ABS NEG SIGN ADD_N MAXIMUM",
+    I32: f"{_COMPARISONS} ADD SUB MUL DIV FLOOR_DIV FLOOR_MOD POW ABS NEG SIGN ADD_N MAXIMUM "
+    "BITWISE_XOR RIGHT_SHIFT",
     I64: f"{_COMPARISONS} ADD SUB MUL FLOOR_MOD NEG MINIMUM",
     DType.BOOL: "EQUAL NOT_EQUAL LOGICAL_AND LOGICAL_OR",
 }

@@ -65,7 +65,7 @@ def random_inputs(ports: Sequence[Port], seed: int = 0, *, varied: bool = False)
         shape = shape_hint(port.shape)
         if port.dtype is DType.STRING:
             return np.full(shape, b"text", object)
-        if port.dtype.numpy.kind in "fc":
+        if port.dtype.is_float or port.dtype is DType.COMPLEX64:
             return generator.normal(size=shape) if varied else generator.random(shape)
         if port.dtype is DType.BOOL:
             return generator.random(shape) < 0.5

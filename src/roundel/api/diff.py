@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 
 from roundel import ir
-from roundel.api.model import Model, ir_of
+from roundel.api.model import AnyModel, ir_of
 from roundel.compiler.program import Port
 from roundel.data import Data, Description, for_model
 from roundel.data.description import PairDescription
@@ -13,15 +13,14 @@ from roundel.data.names import InputNames
 from roundel.errors import InputError, ModelError
 from roundel.evaluation.comparison import Comparison, compare
 from roundel.evaluation.metrics import Difference
-from roundel.files import PathLike
 from roundel.progress import Progress
 
 __all__ = ["Comparison", "Data", "Difference", "diff"]
 
 
 def diff(
-    first: Model | PathLike,
-    second: Model | PathLike,
+    first: AnyModel,
+    second: AnyModel,
     data: object = None,
     *,
     second_data: object = None,
@@ -36,8 +35,10 @@ def diff(
     fraction of the work that is done.
     """
 
-    def name(model: Model | PathLike, ordinal: str) -> str:
-        return f"the {ordinal} model" if isinstance(model, Model) else os.fsdecode(model)
+    def name(model: AnyModel, ordinal: str) -> str:
+        return (
+            os.fsdecode(model) if isinstance(model, str | os.PathLike) else f"the {ordinal} model"
+        )
 
     reference, candidate = ir_of(first), ir_of(second)
     if second_data is not None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from roundel import ir
-from roundel.api.model import Model, as_path, source_of
+from roundel.api.model import AnyModel, as_path, source_of
 from roundel.compiler.program import Port
 from roundel.errors import InputError, OptionError, VerificationError
 from roundel.files import PathLike
@@ -40,7 +40,7 @@ class MismatchError(VerificationError):
 
 
 def export(
-    model: Model | PathLike,
+    model: AnyModel,
     output: PathLike,
     target: str = "portable",
     *,
@@ -91,7 +91,8 @@ def export(
             "compiler flags are given, but nothing is built", remedy="add --verify or --shared"
         )
     if name is None:
-        name = name_from(Path(source.name).stem if isinstance(source, ModelFile) else "model")
+        path = source.name if isinstance(source, ModelFile) and not source.is_in_memory else "model"
+        name = name_from(Path(path).stem)
     existing = inspect_folder(destination, checked_name(name), with_blob=bool(blob))
     toolchain = native_toolchain(export_target, compiler) if shared else None
     rig = VerificationRig.of(export_target, compiler, flags) if verifies else None

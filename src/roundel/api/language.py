@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from roundel.api.model import Model, as_path, load, source_of
+from roundel.api.model import AnyModel, Model, as_path, load, source_of
 from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.llm import scoring
@@ -68,7 +68,7 @@ class LanguageModel:
 
     def __init__(
         self,
-        model: Model | PathLike,
+        model: AnyModel,
         threads: int = 1,
         *,
         engine: str = "native",
@@ -119,7 +119,7 @@ class LanguageModel:
 
 
 def generate(
-    model: Model | PathLike,
+    model: AnyModel,
     prompt: str | Messages,
     *,
     threads: int = 1,
@@ -131,8 +131,8 @@ def generate(
 
 
 def diff_text(
-    first: Model | PathLike,
-    second: Model | PathLike,
+    first: AnyModel,
+    second: AnyModel,
     text: PathLike,
     *,
     window: int | None = None,

@@ -1,9 +1,10 @@
-"""Defines the public `Model`, and resolves arguments that are a model or the path of one."""
+"""Defines the public `Model`, and resolves arguments that are a model in any other form."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol, TypeAlias
 
 from roundel import ir
 from roundel.compiler.program import Port
@@ -80,28 +81,55 @@ class Model:
 
     def _is_stored_apart_from(self, path: str) -> bool:
         """Returns whether a file other than `path` holds this model unchanged."""
-        if not isinstance(self._source, ModelFile):
+        if not isinstance(self._source, ModelFile) or self._source.is_in_memory:
             return False
         source = Path(self._source.name)
         return source.exists() and not (Path(path).exists() and source.samefile(path))
 
 
-def load(path: PathLike, *, seed: int = 0) -> Model:
+class ModelProto(Protocol):
+    """An `onnx.ModelProto`, described without importing `onnx`."""
+
+    @property
+    def ir_version(self) -> int: ...
+
+    def SerializeToString(self) -> bytes: ...  # noqa: N802
+
+
+StoredModel: TypeAlias = PathLike | bytes | bytearray | memoryview | ModelProto
+AnyModel: TypeAlias = Model | StoredModel
+
+
+def load(path: StoredModel, *, seed: int = 0) -> Model:
     """Reads and checks a TFLite, Circle or ONNX file, a recipe or an nnpackage, whatever its name.
 
-    `seed` seeds the constants that a recipe fills with random values.
+    In place of a path, it takes a file's bytes or an `onnx.ModelProto`. `seed` seeds the constants
+    that a recipe fills with random values.
     """
-    return Model(ModelFile(as_path(path, "the path of a model"), seed=seed))
+    file = _in_memory(path, seed)
+    return Model(file or ModelFile(as_path(path, "the path or the bytes of a model"), seed=seed))
 
 
-def ir_of(model: Model | PathLike) -> ir.Model:
+def _in_memory(model: object, seed: int = 0) -> ModelFile | None:
+    """Returns a copy of a model that is given as bytes or as an ONNX message."""
+    if isinstance(model, bytes | bytearray | memoryview):
+        return ModelFile.of_bytes(bytes(model), seed=seed)
+    if getattr(getattr(model, "DESCRIPTOR", None), "full_name", "") != "onnx.ModelProto":
+        return None
+    from roundel.formats.onnx.document import serialized
+
+    return ModelFile.of_bytes(serialized(model), format="onnx")
+
+
+def ir_of(model: AnyModel) -> ir.Model:
     return (model if isinstance(model, Model) else load(model))._ir
 
 
 def source_of(model: object, *, mapped: bool = False) -> ir.Model | ModelFile:
     if isinstance(model, Model):
         return model._source
-    return open_model(as_path(model, "a Model or the path of one"), mapped=mapped)
+    file = _in_memory(model)
+    return file or open_model(as_path(model, "a Model or the path of one"), mapped=mapped)
 
 
 def as_path(value: object, expected: str) -> str:

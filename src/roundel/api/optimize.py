@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from roundel.api.model import Model, ir_of
+from roundel.api.model import AnyModel, Model, ir_of
 from roundel.evaluation import verified_optimization
-from roundel.files import PathLike
 from roundel.ir import Array
 from roundel.passes.pipeline import DEFAULT, NHWC_INTERFACE
 
 
 def optimize(
-    model: Model | PathLike,
+    model: AnyModel,
     passes: Iterable[str] | None = None,
     *,
     nhwc: bool = False,
@@ -25,7 +24,7 @@ def optimize(
 
 
 def optimize_with_report(
-    model: Model | PathLike,
+    model: AnyModel,
     passes: Iterable[str] | None,
     *,
     nhwc: bool,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from roundel.api.model import Model, as_path, source_of
+from roundel.api.model import AnyModel, as_path, source_of
 from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.formats.package.manifest import Endpoint
@@ -17,7 +17,7 @@ from roundel.passes.surgery.partition import Part, partitioned
 
 
 def pack(
-    models: Model | PathLike | Iterable[Model | PathLike],
+    models: AnyModel | Iterable[AnyModel],
     output: PathLike,
     *,
     connections: Iterable[tuple[str, str]] = (),
@@ -29,7 +29,8 @@ def pack(
     A connection is an output and the input that it feeds, each as "MODEL:SUBGRAPH:POSITION".
     `pkg_inputs` and `pkg_outputs` default to the endpoints that are not connected.
     """
-    listed = models if isinstance(models, Iterable) and not isinstance(models, str) else [models]
+    is_one = isinstance(models, str | bytes | bytearray | memoryview)
+    listed = models if isinstance(models, Iterable) and not is_one else [models]
     write_package(
         [source_of(model) for model in listed],
         as_path(output, "a path"),
@@ -40,7 +41,7 @@ def pack(
 
 
 def partition(
-    model: Model | PathLike,
+    model: AnyModel,
     part: PathLike,
     output: PathLike | None = None,
     *,
@@ -63,7 +64,7 @@ class PartitionResult(NamedTuple):
 
 
 def write_partition(
-    model: Model | PathLike,
+    model: AnyModel,
     part: PathLike,
     output: PathLike | None,
     backends: str | Iterable[str] | None,
@@ -74,6 +75,8 @@ def write_partition(
     source = source_of(model)
     listed = None if backends is None else _backend_names(backends)
     table = read_table(part_file, listed, default if default is None else str(default))
+    if isinstance(source, ModelFile) and source.is_in_memory:
+        source = source.model
     if isinstance(source, ModelFile):
         whole, origin = source.model, Path(source.name)
         name = origin.absolute().name

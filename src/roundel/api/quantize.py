@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-from roundel.api.model import Model, ir_of
+from roundel.api.model import AnyModel, Model, ir_of
 from roundel.data import Description, for_model
 from roundel.errors import OptionError
 from roundel.files import PathLike
@@ -36,7 +36,7 @@ def quantization_result(model: Model) -> QuantizationResult:
 
 
 def quantize(
-    model: Model | PathLike,
+    model: AnyModel,
     data: object = None,
     to: str | None = None,
     *,
@@ -113,7 +113,7 @@ def quantize(
 
 
 def calibrate(
-    model: Model | PathLike,
+    model: AnyModel,
     data: object = None,
     *,
     method: str = "histogram",

@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from roundel.api.model import Model, ir_of
+from roundel.api.model import AnyModel, Model, ir_of
 from roundel.errors import OptionError
-from roundel.files import PathLike
 from roundel.options import one_of
 
 
-def requantize(model: Model | PathLike, to: str = "uint8") -> Model:
+def requantize(model: AnyModel, to: str = "uint8") -> Model:
     """Converts an int8 model to uint8: scales stay, and values and zero points grow by 128."""
     from roundel.quantization.one.requantize import requantize as int8_to_uint8
 
@@ -17,16 +16,14 @@ def requantize(model: Model | PathLike, to: str = "uint8") -> Model:
     return Model(int8_to_uint8(ir_of(model)))
 
 
-def fake_quantize(model: Model | PathLike) -> Model:
+def fake_quantize(model: AnyModel) -> Model:
     """Returns a float model that rounds its weights and activations as the quantized one does."""
     from roundel.quantization.one import fake_quant
 
     return Model(fake_quant.fake_quantize(ir_of(model)))
 
 
-def force_quantization(
-    model: Model | PathLike, parameters: Mapping[str, tuple[float, int]]
-) -> Model:
+def force_quantization(model: AnyModel, parameters: Mapping[str, tuple[float, int]]) -> Model:
     """Sets the (scale, zero point) of tensors by name. Stored values and biases do not change."""
     from roundel.quantization.one.requantize import force_parameters
 
@@ -38,7 +35,7 @@ def force_quantization(
 
 
 def copy_quantization(
-    model: Model | PathLike, pairs: Mapping[str, str] | Iterable[tuple[str, str]]
+    model: AnyModel, pairs: Mapping[str, str] | Iterable[tuple[str, str]]
 ) -> Model:
     """Copies quantization parameters for each (source, destination) pair, in order."""
     from roundel.quantization.one.requantize import copy_parameters

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from roundel.api.model import Model, source_of
-from roundel.files import PathLike
+from roundel.api.model import AnyModel, source_of
 from roundel.ir.locks import running
 from roundel.runtime import session
 
@@ -14,7 +13,7 @@ class Session(session.Session):
 
     def __init__(
         self,
-        model: Model | PathLike,
+        model: AnyModel,
         threads: int = 1,
         *,
         engine: str = "native",

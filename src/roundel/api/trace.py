@@ -5,8 +5,7 @@ from itertools import islice
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from roundel.api.model import Model, source_of
-from roundel.files import PathLike
+from roundel.api.model import AnyModel, source_of
 from roundel.ir import Array, Graph, Tensor
 from roundel.ir.analysis import use_counts
 from roundel.runtime.inputs import checked_inputs
@@ -25,7 +24,7 @@ class TracedOperator(NamedTuple):
     outputs: tuple[Array, ...]
 
 
-def trace(model: Model | PathLike, *inputs: Any) -> Iterator[TracedOperator]:
+def trace(model: AnyModel, *inputs: Any) -> Iterator[TracedOperator]:
     """Runs the model in the reference engine, and yields each operator of its main graph."""
     lazy_graph = LazyGraph(source_of(model), float_io=False)
     arrays = checked_inputs(lazy_graph.interface.inputs, inputs)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from numbers import Real
 from typing import Any, NamedTuple
 
-from roundel.api.model import Model, as_path, ir_of
+from roundel.api.model import AnyModel, Model, as_path, ir_of
 from roundel.data import Data, as_validation
 from roundel.errors import OptionError, located
 from roundel.files import PathLike
@@ -35,7 +35,7 @@ class Training(NamedTuple):
 
 
 def train(
-    model: Model | PathLike,
+    model: AnyModel,
     data: object,
     targets: object = None,
     *,

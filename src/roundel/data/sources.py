@@ -159,7 +159,7 @@ def _random_array(generator: np.random.Generator, port: Port) -> Array:
     shape = shape_hint(port.shape)
     if port.dtype is DType.STRING:
         return np.full(shape, b"text", object)
-    if port.dtype.numpy.kind in "fc":
+    if port.dtype.is_float or port.dtype is DType.COMPLEX64:
         return np.asarray(generator.uniform(-5, 5, shape))
     low, high = port.dtype.limits if port.scale else (0, 1 if port.dtype is DType.BOOL else 100)
     return np.asarray(generator.integers(low, high, shape, endpoint=True), port.dtype.numpy)

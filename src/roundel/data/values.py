@@ -37,7 +37,7 @@ def as_stored(array: Array, port: Port) -> Array:
 
 
 def takes_reals(port: Port) -> bool:
-    return port.scale is not None or port.dtype.startswith("float")
+    return port.scale is not None or port.dtype.is_float
 
 
 class InputConverter:
@@ -62,6 +62,8 @@ class InputConverter:
         `image_type` is the file's pixel type, if the values are an image's. In a sample that has an
         image, the mean and deviation apply to the image, and other floats are kept.
         """
+        if array.dtype.name == DType.BFLOAT16:
+            array = array.astype(np.float32)
         port, kind = self.port, array.dtype.kind
         if port.dtype is DType.STRING:
             return checked_inputs([port], [array])[0]
@@ -80,7 +82,7 @@ class InputConverter:
     def _expect_finite(self, array: Array, original: Array) -> None:
         if array.dtype.kind in "fc" and not (finite := np.isfinite(array)).all():
             # An additive attention mask has minus infinity, and nothing above zero.
-            if self.port.dtype.numpy.kind == "f" and (original <= 0).all():
+            if self.port.dtype.is_float and (original <= 0).all():
                 return
             place = np.unravel_index(finite.argmin(), array.shape)
             found = "NaN" if np.isnan(original[place]) else original[place]

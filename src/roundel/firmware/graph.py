@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from roundel.compiler.pipeline import without_kernels
 from roundel.errors import InputError, ModelError, UnsupportedError
-from roundel.firmware.operands import OperandGuard, specialize
+from roundel.firmware.operands import OperandGuard, Specialization, specialize
 from roundel.ir import DType, Graph, Node, Shape
 from roundel.ir.dims import format_shape, is_static
+from roundel.ops import make_node
 from roundel.ops.core.inference import Inference, describe_obstacles, raise_if_unsupported
 from roundel.passes.simplify import simplify
 
@@ -46,7 +49,7 @@ def static_graph(graph: Graph, shapes: Sequence[Shape]) -> StaticGraph:
         raise UnsupportedError(f"cannot export tensor {tensor}: strings have no fixed size")
     guards: list[OperandGuard] = []
     while node := next(_dynamic_nodes(inference), None):
-        fixed = None if node.subgraphs else specialize(node)
+        fixed = _taken_branch(node) if node.subgraphs else specialize(node)
         if fixed is None:
             raise _shape_refusal(node)
         graph = inference.graph
@@ -57,6 +60,19 @@ def static_graph(graph: Graph, shapes: Sequence[Shape]) -> StaticGraph:
         inference = simplify(replace(graph, nodes=tuple(nodes), outputs=outputs), shapes)
         raise_if_unsupported(inference.unsupported)
     return StaticGraph(inference.graph, guards, notes)
+
+
+def _taken_branch(node: Node) -> Specialization | None:
+    """Inlines the branch of an IF whose condition is constant, as fixed shapes often make it."""
+    if node.op != "IF" or node.operands[0].value is None:
+        return None
+    condition, *arguments = node.operands
+    branch = node.subgraphs[0 if np.any(condition.value) else 1]
+    # Another IF may call the same subgraph.
+    copies = {t: replace(t) for inner in branch.nodes for t in inner.outputs if not t.is_variable}
+    branch = branch.rewired(copies | dict(zip(branch.inputs, arguments, strict=True)))
+    results = zip(branch.outputs, node.outputs, strict=True)
+    return Specialization([*branch.nodes, *(make_node("CAST", [x], y) for x, y in results)], [])
 
 
 def _dynamic_nodes(inference: Inference) -> Iterator[Node]:

@@ -18,6 +18,7 @@ _MEANINGS = {
 _STORAGE = {
     DType.BOOL: " Each is a byte of 0 or 1.",
     DType.FLOAT16: " Each is the bits of a half.",
+    DType.BFLOAT16: " Each is the upper half of the bits of a float.",
     DType.COMPLEX64: " Each is two floats, the real part first.",
 }
 

@@ -25,6 +25,7 @@ _C_TYPES = {
     DType.FLOAT64: "double",
     DType.BOOL: "uint8_t",
     DType.FLOAT16: "uint16_t",
+    DType.BFLOAT16: "uint16_t",
     DType.COMPLEX64: "float",
 }
 

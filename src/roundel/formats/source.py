@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from blake3 import blake3
 
-from roundel.errors import located
+from roundel.errors import FileError, located
 from roundel.files import PathLike, failing_as, inner_path, reading
 from roundel.formats.content import Content, read_whole_file
 from roundel.formats.flatbuffer.dialect import Dialect
@@ -38,6 +38,8 @@ class ModelFile:
 
     #: Whether the axes of ONNX inputs that have one name are one dimension.
     _named_axes = True
+    #: Whether it was given as bytes, so that `name` is no path and no files lie beside it.
+    is_in_memory = False
 
     def __init__(
         self, path: PathLike, *, seed: int = 0, unrolled: Collection[str] = (), mapped: bool = False
@@ -88,6 +90,18 @@ class ModelFile:
         file.use_copies(content, external)
         return file
 
+    @classmethod
+    def of_bytes(cls, content: bytes, *, seed: int = 0, format: Format | None = None) -> Self:
+        """Returns the model that a file with this content would hold."""
+        name = "<memory>"
+        format = format or recognize(name, content[:HEADER_BYTES])
+        if format == "connections":
+            raise FileError("a connection file needs its folder", remedy="pass its path instead")
+        file = cls.restored(name, format, "", content, {})
+        file._seed, file.is_in_memory = whole_number("seed", seed, 0), True
+        del file.digest, file.external_files
+        return file
+
     def without_axis_names(self) -> Self:
         """Returns the ONNX model with a dimension of its own for each dynamic axis of an input."""
         file = copy(self)
@@ -120,7 +134,7 @@ class ModelFile:
         with importing():
             from roundel.formats.onnx.document import Document
 
-        document = Document(self.content, self.name)
+        document = Document(self.content, None if self.is_in_memory else self.name)
         if vars(self).get("external_files"):
             document.external_files = self.external_files
         else:

@@ -1,11 +1,13 @@
 """Defines the element types of tensors, and their sizes in storage."""
 
 from enum import StrEnum
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
+from roundel.extras import require
 from roundel.ir.dims import ceil_div
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -49,7 +51,15 @@ class DType(StrEnum):
     @property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy type. Strings are arrays of `bytes` objects."""
+        if self is DType.BFLOAT16:
+            # Importing this package adds the type to NumPy.
+            require("an input or output of type bfloat16", "ml_dtypes")
+            import_module("ml_dtypes")
         return np.dtype(object if self is DType.STRING else self.value)
+
+    @property
+    def is_float(self) -> bool:
+        return self in (DType.FLOAT16, DType.FLOAT32, *INTERFACE_TYPES)
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -65,6 +75,8 @@ class DType(StrEnum):
         return ceil_div(count, elements) * size
 
 
+#: Inputs and outputs may have these types, but only CAST takes them.
+INTERFACE_TYPES = (DType.FLOAT64, DType.BFLOAT16)
 # Elements per block, and bytes per block.
 _BLOCKS = {
     DType.BFLOAT16: (1, 2),

@@ -24,8 +24,9 @@ _ELEMENTS = {
     DType.UINT16: lang.U16,
     DType.UINT32: lang.U32,
     DType.UINT64: lang.U64,
-    # These two are only copied as bits. Arithmetic unpacks them first, or uses `View.parts`.
+    # These are only copied as bits. Arithmetic unpacks them first, or uses `View.parts`.
     DType.FLOAT16: lang.U16,
+    DType.BFLOAT16: lang.U16,
     DType.COMPLEX64: lang.U64,
 }
 #: An int8 value that is stored as unsigned, with its sign bit flipped, is this much greater.

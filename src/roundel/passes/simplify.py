@@ -18,7 +18,7 @@ from roundel.ops import Operator
 from roundel.ops.core.guarded_inference import infer_with_guards
 from roundel.ops.core.inference import Inference, infer
 from roundel.ops.core.shape_values import MAX_SHAPE_ELEMENTS
-from roundel.ops.math.conversion import Dequantize
+from roundel.ops.math.conversion import Dequantize, gives_bfloat16
 
 #: A constant may grow to this many elements by folding. Beyond, computing it takes less room.
 _SMALL_CONSTANT = 1 << 16
@@ -82,7 +82,7 @@ def _fold(
 
 
 def _is_worth_folding(node: Node, outputs: Sequence[Tensor], consumers: _Consumers) -> bool:
-    if not all(tensor.is_constant for tensor in node.operands):
+    if not all(tensor.is_constant for tensor in node.operands) or gives_bfloat16(node):
         return False
     before, after = (sum(size_hint(t.size) for t in side) for side in (node.operands, outputs))
     if after <= max(before, _SMALL_CONSTANT):

@@ -33,13 +33,13 @@ def trace(
     readers = use_counts(graph.nodes)
     live: dict[Tensor, Tensor] = {}
     for tensor, value in zip(graph.inputs, inputs, strict=True):
-        live[tensor] = with_value(tensor, value)
+        live[tensor] = with_value(tensor, value).decoded
         yield tensor, value
     for node in graph.nodes:
         bound = replace(node.rewired(live), outputs=node.outputs)
         results = evaluate(bound, state, partial(run, state=state))
         for tensor, value in zip(node.outputs, results, strict=True):
-            live[tensor] = with_value(tensor, value)
+            live[tensor] = with_value(tensor, value).decoded
             yield tensor, value
         for tensor in node.operands:
             readers[tensor] -= 1

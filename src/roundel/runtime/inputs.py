@@ -1,4 +1,4 @@
-"""Checks the arrays given to a run. Values are never converted from one type to another."""
+"""Checks the arrays given to a run. An array is never converted from one type to another."""
 
 from collections.abc import Sequence
 
@@ -37,6 +37,8 @@ def checked_inputs(ports: Sequence[Port], given: Sequence[object]) -> list[Array
 def _checked(port: Port, item: object) -> Array:
     if port.dtype is DType.STRING:
         item = _as_bytes(port, np.array(item, object))
+    elif isinstance(item, int | float) and not isinstance(item, np.generic):
+        item = _number_as_array(port, item)
     if not hasattr(item, "__array__"):
         raise InputError(
             f"input {port} got a {type(item).__name__}",
@@ -53,6 +55,21 @@ def _checked(port: Port, item: object) -> Array:
             remedy=_shape_remedy(port, array),
         )
     return np.require(array, dtype, ["C", "A"]).view(dtype)
+
+
+def _number_as_array(port: Port, number: float) -> object:
+    """Gives a Python number the type of an input that has one element and can hold it."""
+    if port.scale is not None or any(dim != 1 for dim in port.shape):
+        return number
+    dtype = port.dtype.numpy
+    is_fraction = isinstance(number, float) and dtype.kind in "iu"
+    if is_fraction or isinstance(number, bool) != (port.dtype is DType.BOOL):
+        return number
+    try:
+        with np.errstate(over="raise"):
+            return np.array(number, dtype).reshape([1] * len(port.shape))
+    except (OverflowError, FloatingPointError):
+        raise InputError(f"input {port} got a number outside the range of its type") from None
 
 
 def _as_bytes(port: Port, texts: Array) -> Array:
@@ -80,7 +97,8 @@ def _shape_remedy(port: Port, array: Array) -> str:
 
 def _dtype_remedy(port: Port, array: Array) -> str:
     if port.scale is None:
-        return f"convert it with .astype(np.{port.dtype}) if that is what you mean"
+        package = "ml_dtypes" if port.dtype is DType.BFLOAT16 else "np"
+        return f"convert it with .astype({package}.{port.dtype}) if that is what you mean"
     if array.dtype.kind == "f":
         return (
             "use Session(..., float_io=True), or --float-io on the command line, "

@@ -11,6 +11,7 @@ from roundel.formats.recognition import FROM_ONNX
 from roundel.formats.source import ModelFile
 from roundel.ir import Dim, Graph, Model, Shape, Signature, Tensor
 from roundel.ir.dims import format_shape
+from roundel.ir.dtypes import INTERFACE_TYPES
 from roundel.ir.fingerprint import fingerprint
 from roundel.ir.locks import importing
 
@@ -156,7 +157,7 @@ class LazyGraph(_ShapeChecker):
         remedy = "a custom one can be defined with roundel.register_operator"
         raise_if_unsupported(inference.unsupported, remedy if custom else "")
         for tensor in (*graph.inputs, *graph.outputs):
-            if tensor.dtype not in CARRIED_TYPES or tensor.is_encoded:
+            if tensor.dtype not in (*CARRIED_TYPES, *INTERFACE_TYPES) or tensor.is_encoded:
                 raise UnsupportedError(f"tensor {tensor} cannot be an input or an output")
         # No engine should refuse inputs over a node that another leaves out.
         return remove_dead_nodes_everywhere(inference.graph)

@@ -43,13 +43,13 @@ def test_unusable_external_data_is_refused(location, problem, tmp_path):
 
 
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
-    text = """g (float[2, 2] x, double[2] wide, bool c) => (float y, float z) {
-        d = Det(x)  e = local.Mystery(d)  y = Det(e)
-        z = If(c) <then_branch = t () => (float a) { a = local.Riddle(d) },
+    text = """g (float[2, 2] x, string[2] words, bool c) => (float y, float z) {
+        d = Cast<to=17>(x)  y = Cast<to=17>(x)
+        z = If(c) <then_branch = t () => (float a) { a = Cast<to=19>(x) },
                    else_branch = e () => (float b) { b = Identity(d) }> }"""
     with pytest.raises(roundel.UnsupportedError) as refusal:
         roundel.load(write_onnx(tmp_path / "m.onnx", text))
-    for named in ("float64", "Det (node 0 'd' and 1 more)", "local.Mystery", "local.Riddle"):
+    for named in ("string", "float8e4m3fn (node 0 'd' and 1 more)", "float8e5m2"):
         assert named in str(refusal.value)
 
 

@@ -1,17 +1,14 @@
 """ONNX's own backend node tests: each case passes or is refused, and none is wrong."""
 
 import os
-import pickle
 import random
 import re
-import warnings
 
-import numpy as np
 import pytest
 from hypothesis import settings
 
 import roundel
-from tests.support.engines import assert_agree
+from tests.support.models.onnx_node_cases import assert_passes, node_cases
 from tests.support.tools import package
 
 #: Every float32 case of these must pass.
@@ -28,22 +25,7 @@ SHARES = 2
 
 @pytest.fixture(scope="module")
 def cases(pytestconfig):
-    """Generating them is slow, so they are kept for each release of onnx."""
-    onnx = package("onnx")
-    stored = pytestconfig.cache.mkdir("onnx-node-cases") / f"{onnx.__version__}.pickle"
-    if not stored.exists():
-        with warnings.catch_warnings(action="ignore"):
-            generated = package("onnx.backend.test.case.node").collect_testcases(None)
-        partial = stored.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(pickle.dumps(generated))
-        partial.replace(stored)
-    return pickle.loads(stored.read_bytes())
-
-
-def as_array(given):
-    onnx = package("onnx")
-    is_proto = isinstance(given, onnx.TensorProto)
-    return onnx.numpy_helper.to_array(given) if is_proto else np.asarray(given)
+    return node_cases(pytestconfig.cache.mkdir("onnx-node-cases"))
 
 
 def is_required(case):
@@ -55,39 +37,23 @@ def is_required(case):
     )
 
 
-def assert_passes(case, session):
-    """Within ONNX's tolerances, or within Roundel's own."""
-    for inputs, outputs in case.data_sets:
-        results = session.run(*map(as_array, inputs))
-        if "bernoulli" in case.name:
-            # The expected draws are those of NumPy's generator, which no engine shares.
-            assert results[0].dtype == outputs[0].dtype
-            assert set(results[0].tolist()) <= {0, 1}
-            continue
-        for got, expected in zip(results, map(as_array, outputs), strict=True):
-            is_alike = (got.dtype, got.shape) == (expected.dtype, expected.shape)
-            is_real = is_alike and got.dtype.kind == "f"
-            if not (is_real and np.allclose(got, expected, case.rtol, case.atol, equal_nan=True)):
-                assert_agree([got], [expected], f"{case.name} in the {session.engine} engine")
-
-
 @pytest.mark.parametrize("share", range(SHARES))
-def test_each_case_passes_or_is_refused_by_name(cases, tmp_path, share):
-    path, chance, passed = tmp_path / "case.onnx", random.Random(share), 0
+def test_each_case_passes_or_is_refused_by_name(cases, share):
+    chance, passed = random.Random(share), 0
     for case in cases[share::SHARES]:
         # These spell out another case in dozens of nodes, so a quick run takes a few.
         if "expanded" in case.name and settings().derandomize and chance.random() > 0.15:
             continue
-        path.write_bytes(case.model.SerializeToString())
         try:
-            model = roundel.load(path)
+            model = roundel.load(case.model)
+            reference = roundel.Session(model, engine="reference")
         except roundel.UnsupportedError as refusal:
             assert not is_required(case), f"{case.name}: {refusal}"  # noqa: PT017
             continue
-        assert_passes(case, roundel.Session(model, engine="reference"))
+        assert_passes(case, reference)
         if chance.random() < NATIVE_SHARE:
             assert_passes(case, roundel.Session(model))
         passed += 1
     print(f"{passed} cases pass")
-    assert passed >= (1100 if settings().derandomize else 1500) / SHARES
+    assert passed >= (1300 if settings().derandomize else 1850) / SHARES
     assert sum(map(bool, map(is_required, cases))) >= 300

@@ -64,7 +64,8 @@ def test_tensors_decode_as_in_onnx(count, raw):
     model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], tensors))
     document = Document(model.SerializeToString(), "m.onnx")
     for tensor, array in zip(document.model.graph.initializer, arrays, strict=True):
-        np.testing.assert_array_equal(document.array(tensor), array, strict=True)
+        expected = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+        np.testing.assert_array_equal(document.array(tensor), expected, strict=True)
 
 
 def nested_weights():

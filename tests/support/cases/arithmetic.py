@@ -59,7 +59,7 @@ def apply(sketch, name, *operands, **options):
     dtype = operands[0].dtype
     if issubclass(OPERATORS[name], Comparison):
         return sketch.add(code, *operands, dtype=DType.BOOL)
-    if not operands[0].is_quantized:
+    if not operands[0].is_quantized or OPERATORS[name].ignores_scales:
         return sketch.add(code, *operands, **options)
     if name in _PRESCRIBED and sketch.regime != "tiny":
         scale, zero_point = _PRESCRIBED[name]

@@ -159,6 +159,8 @@ class _OutputChecker:
         return next(filter(None, found), "")
 
     def _in_output(self, slot: ArenaPort, got: Array, expected: Array) -> str:
+        if expected.dtype.name == "bfloat16":
+            got, expected = got.astype(np.float32), expected.astype(np.float32)
         if expected.dtype.kind in "fc":
             finite = np.isfinite(expected)
             largest = float(np.abs(expected[finite]).max(initial=self._least))

@@ -32,7 +32,7 @@ def _values(tensor: Tensor, run: int, generator: np.random.Generator) -> Array:
         return noise > 0.5
     if dtype is DType.COMPLEX64:
         return noise + 1j * _unit_noise(shape, generator, smooth=False)
-    if dtype.numpy.kind == "f":
+    if dtype.is_float:
         # Some models take only positive numbers.
         return noise if run < 2 else noise * 2 - 1
     least, greatest = dtype.limits

@@ -11,6 +11,7 @@ from roundel.ops import OPERATORS
 from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 from roundel.ops.core.shape_values import ShapeValues
+from roundel.ops.math.conversion import gives_bfloat16
 
 #: A constant may grow to this many elements by folding. Beyond, computing it takes less room.
 _SMALL_CONSTANT = 1 << 16
@@ -40,6 +41,8 @@ class OnnxBuilder(GraphBuilder):
         self.composites: dict[Tensor, Node] = {}
         #: The bits of the constants that the file has in fewer than eight.
         self.narrow_bits: MutableMapping[Tensor, int] = {}
+        #: The float32 tensors that are float64 in the file.
+        self.narrowed_doubles: set[Tensor] = set()
         #: The names that the file has for tensors.
         self.names: dict[Tensor, str] = {}
 
@@ -100,7 +103,7 @@ def _is_worth_viewing(value: Array) -> bool:
 
 def _is_worth_folding(node: Node, file_size: int) -> bool:
     is_constant = all(tensor.data is not None and not tensor.blocks for tensor in node.operands)
-    if OPERATORS[node.kind].state_inputs or not is_constant:
+    if OPERATORS[node.kind].state_inputs or not is_constant or gives_bfloat16(node):
         return False
     before, after = (sum(size_hint(t.size) for t in side) for side in (node.operands, node.outputs))
     # Concatenating a constant with itself again and again would otherwise double it each time.

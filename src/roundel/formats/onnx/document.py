@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 from math import prod
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from roundel.errors import FileError, ModelError, UnsupportedError
 from roundel.files import inner_path
@@ -17,12 +18,14 @@ from roundel.formats.onnx.messages import protos
 from roundel.formats.onnx.raw_data import split_raw_data
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import ceil_div
+from roundel.ir.dtypes import INTERFACE_TYPES
 from roundel.ir.encodings import unpack_bits
 from roundel.ir.mapping import drop_pages
 
 _TYPES: dict[int, DType] = {
     protos.TensorProto.FLOAT: DType.FLOAT32,
     protos.TensorProto.FLOAT16: DType.FLOAT16,
+    protos.TensorProto.BFLOAT16: DType.BFLOAT16,
     protos.TensorProto.DOUBLE: DType.FLOAT64,
     protos.TensorProto.INT8: DType.INT8,
     protos.TensorProto.INT16: DType.INT16,
@@ -49,6 +52,12 @@ _TYPED_FIELDS = {
 
 
 def dtype_of(code: int) -> DType:
+    """Returns the type in which an element type is computed."""
+    dtype = declared_dtype(code)
+    return DType.FLOAT32 if dtype in INTERFACE_TYPES else dtype
+
+
+def declared_dtype(code: int) -> DType:
     if code in _TYPES:
         return _TYPES[code]
     if code and code in protos.TensorProto.DataType.values():
@@ -61,9 +70,20 @@ def text(field: str | bytes) -> str:
     return field.decode(errors="replace") if isinstance(field, bytes) else field
 
 
+def serialized(model: Any) -> bytes:
+    """Returns the bytes of a user's `onnx.ModelProto`."""
+    try:
+        return bytes(model.SerializeToString())
+    except (EncodeError, ValueError) as error:
+        raise FileError(
+            f"the ModelProto cannot be serialized: {error}",
+            remedy="if it is over 2 GB, save it with external data and pass the path",
+        ) from error
+
+
 class Document:
-    def __init__(self, content: Content, path: str) -> None:
-        self._path, self._own_size = Path(path), len(content)
+    def __init__(self, content: Content, path: str | None) -> None:
+        self._path, self._own_size = None if path is None else Path(path), len(content)
         self.model = protos.ModelProto()
         #: The bits of each initializer that was unpacked.
         self.narrow_bits: WeakKeyDictionary[Tensor, int] = WeakKeyDictionary()
@@ -99,6 +119,11 @@ class Document:
     def _locate(self, location: str) -> Path:
         if not location or "\0" in location:
             raise ModelError("a tensor's external data has no usable location")
+        if self._path is None:
+            raise FileError(
+                f"its external data {location!r} is in another file",
+                remedy="pass the model's path, so that the file can be found",
+            )
         inner = inner_path(location)
         path = Path(os.path.realpath(self._path.parent / inner)) if inner else None
         # Download caches make links of the model and its data, to files that lie side by side.
@@ -134,7 +159,16 @@ class Document:
         return Tensor.constant(text(proto.values.name), self.dense_array(proto))
 
     def array(self, proto: protos.TensorProto) -> Array:
-        declared = Tensor(text(proto.name), dtype_of(proto.data_type), tuple(proto.dims))
+        """Decodes a tensor. bfloat16 becomes float32, which is exact."""
+        dtype = declared_dtype(proto.data_type)
+        if dtype is not DType.BFLOAT16:
+            return self._array(proto, dtype)
+        bits = self._array(proto, DType.UINT16).astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+
+    def _array(self, proto: protos.TensorProto, dtype: DType) -> Array:
+        declared = Tensor(text(proto.name), dtype, tuple(proto.dims))
         declared.check_limits()
         try:
             if not _is_external(proto):

@@ -7,12 +7,14 @@ from dataclasses import replace
 from roundel.errors import ModelError, UnsupportedError, located
 from roundel.formats.onnx import schemas
 from roundel.formats.onnx.builder import OnnxBuilder
-from roundel.formats.onnx.document import Document, dtype_of, text
+from roundel.formats.onnx.document import Document, declared_dtype, dtype_of, text
+from roundel.formats.onnx.float_types import as_declared, as_double
 from roundel.formats.onnx.messages import protos
 from roundel.formats.onnx.walker import Scope, Walker
 from roundel.formats.recognition import FROM_ONNX
 from roundel.ir import Dim, DType, Graph, Model, Symbol, Tensor
 from roundel.ir.analysis import live_nodes
+from roundel.ir.dtypes import INTERFACE_TYPES
 from roundel.ops import make_node
 from roundel.ops.core.checks import expect
 from roundel.ops.core.value import Value
@@ -31,7 +33,7 @@ def read_onnx(
     """
     proto, builder = document.model.graph, OnnxBuilder(document.size, unrolled, strided=strided)
     walker = Walker(document, builder)
-    scope = Scope(ChainMap(), schemas.opsets_of(document.model.opset_import), {})
+    scope = Scope(ChainMap(), schemas.opsets_of(document.model.opset_import), {}, ends_model=True)
     schemas.check_opset(scope.opsets.get("", 0))
     # Early files list their weights among the inputs.
     stored = {tensor.name for tensor in proto.initializer}
@@ -42,15 +44,20 @@ def read_onnx(
         try:
             with located(f"input {port.name!r}"):
                 inputs.append(_input(builder, port, len(inputs), named_axes))
-            scope.values[port.name] = Value(builder, inputs[-1])
+            scope.values[port.name] = _as_computed(Value(builder, inputs[-1]))
         except UnsupportedError as error:
             walker.refuse(f"an input {error.problem}", repr(port.name))
             scope.values[port.name] = None
-    walker.walk(proto, scope)
-    _refuse(walker.obstacles)
-    expect(proto.output, "the graph has no outputs")
     taken = set(inputs)
-    outputs = tuple(_output(port, scope, taken) for port in proto.output)
+    try:
+        walker.walk(proto, scope)
+        _refuse(walker.obstacles)
+        expect(proto.output, "the graph has no outputs")
+        outputs = tuple(_output(port, scope, taken) for port in proto.output)
+    except (ModelError, UnsupportedError) as error:
+        if unknown := ", ".join(walker.assumed_shapes):
+            error.remedy = f"declaring the output shapes of the unknown {unknown} may help"
+        raise
     builder.names.update({tensor: tensor.name for tensor in inputs})
     builder.names.update(
         {t: text(port.name) for t, port in zip(outputs, proto.output, strict=True)}
@@ -69,9 +76,7 @@ def _input(
         raise ModelError("it has no type")
     if kind != "tensor_type":
         raise UnsupportedError(f"of type {kind.removesuffix('_type')}")
-    dtype = dtype_of(port.type.tensor_type.elem_type)
-    if dtype is DType.FLOAT64:
-        raise UnsupportedError("of type float64")
+    dtype = declared_dtype(port.type.tensor_type.elem_type)
     if not port.type.tensor_type.HasField("shape"):
         raise UnsupportedError("of unknown rank")
     shape: list[Dim] = []
@@ -81,6 +86,13 @@ def _input(
         name = given or f"input{position}_axis{axis}"
         shape.append(dim.dim_value if is_fixed else Symbol(name).dim)
     return builder.tensor(text(port.name), dtype, shape)
+
+
+def _as_computed(x: Value) -> Value:
+    if x.dtype not in INTERFACE_TYPES:
+        return x
+    computed = x.astype(DType.FLOAT32)
+    return as_double(computed) if x.dtype is DType.FLOAT64 else computed
 
 
 def _refuse(obstacles: dict[str, dict[str, None]]) -> None:
@@ -96,10 +108,19 @@ def _output(port: protos.ValueInfoProto, scope: Scope, taken: set[Tensor]) -> Te
     """Returns a tensor distinct from the inputs and other outputs, so that it can be renamed."""
     with located(f"output {port.name!r}"):
         value = scope.read(port.name)
-        if value.dtype is DType.FLOAT64:
-            raise UnsupportedError("the type float64 is unsupported")
-        if (code := port.type.tensor_type.elem_type) and dtype_of(code) is not value.dtype:
-            raise ModelError(f"it is declared as {dtype_of(code)}, but computed as {value.dtype}")
+        if not isinstance(value, Value):
+            raise UnsupportedError(
+                "a sequence or an empty optional is unsupported as an output",
+                remedy="stack or concatenate the elements, or return each on its own",
+            )
+        declared = (
+            port.type.optional_type.elem_type if port.type.HasField("optional_type") else port.type
+        )
+        if code := declared.tensor_type.elem_type:
+            dtype = declared_dtype(code)
+            is_suited = value.dtype in (dtype, dtype_of(code))
+            expect(is_suited, f"it is declared as {dtype}, but computed as {value.dtype}")
+            value = as_declared(value, dtype)
     tensor = value.tensor
     if tensor in taken:
         tensor = replace(tensor)

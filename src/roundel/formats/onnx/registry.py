@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.builder import OnnxBuilder
+from roundel.formats.onnx.control.sequences import Item
 from roundel.ir import DType
-from roundel.ops.core.value import Value
 
 #: The types that a converter gets in place of those that lack arithmetic.
 Widening: TypeAlias = Mapping[DType, DType]
@@ -18,6 +18,8 @@ NUMBERS: Widening = {
     **dict.fromkeys((DType.INT8, DType.UINT8, DType.INT16, DType.UINT16), DType.INT32),
     DType.UINT32: DType.INT64,
 }
+#: For the operators whose results wrap, and so do not depend on whether integers are signed.
+WRAPPING_NUMBERS: Widening = {**NUMBERS, DType.UINT64: DType.INT64}
 
 
 @dataclass(frozen=True)
@@ -47,19 +49,24 @@ class OnnxNode:
 
 class Converter(NamedTuple):
     #: Takes the node, then a Value for each input, or None for one that is left out.
-    convert: Callable[..., Value | Sequence[Value]]
+    convert: Callable[..., Item | Sequence[Item]]
     widening: Widening
     #: Whether integer inputs keep the scales that QuantizeLinear gave them.
     takes_scales: bool
+    #: Whether it takes and gives sequences and empty optionals as well as tensors.
+    takes_sequences: bool = False
 
 
 CONVERTERS: dict[str, Converter] = {}
 
-_Function = TypeVar("_Function", bound=Callable[..., Value | Sequence[Value]])
+_Function = TypeVar("_Function", bound=Callable[..., Item | Sequence[Item]])
 
 
 def converts(
-    *ops: str, widening: Widening = HALVES, takes_scales: bool = False
+    *ops: str,
+    widening: Widening = HALVES,
+    takes_scales: bool = False,
+    takes_sequences: bool = False,
 ) -> Callable[[_Function], _Function]:
     """Registers a converter, whose inputs are cast by `widening` and outputs cast back.
 
@@ -67,7 +74,8 @@ def converts(
     """
 
     def register(function: _Function) -> _Function:
-        CONVERTERS.update(dict.fromkeys(ops, Converter(function, widening, takes_scales)))
+        converter = Converter(function, widening, takes_scales, takes_sequences)
+        CONVERTERS.update(dict.fromkeys(ops, converter))
         return function
 
     return register

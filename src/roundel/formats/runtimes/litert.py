@@ -176,8 +176,8 @@ def _conversions(op: Operator) -> Iterator[str]:
         yield "between per-channel scales"
     elif op.name == "DEQUANTIZE" and x.dtype is I16 and is_per_channel(x):
         yield "on per-channel int16"
-    elif op.name == "CAST" and output.dtype is DType.UINT64:
-        yield "to uint64"
+    elif op.name == "CAST" and output.dtype in (DType.UINT64, DType.BFLOAT16):
+        yield f"to {output.dtype}"
     elif op.name == "EMBEDDING_LOOKUP" and output.dtype is not x.dtype:
         if x.dtype is not I8 or not has_scale(x) or x.zero_point:
             yield f"from {x.dtype} to {output.dtype}"

@@ -1,4 +1,4 @@
-"""Converts between types. float16 is held as its bits in an int32, and complex64 in a uint64."""
+"""Converts between types. A 16-bit float is held as bits in an int32, complex64 in a uint64."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ from roundel.ir import DType
 from roundel.kernels.arithmetic.formulas import add_rounding_half
 from roundel.kernels.expression import Formula
 from roundel.kernels.view import element_of
-from roundel.lang import F32, I32, I64, U32, U64, Type, Value, maximum, minimum, select
+from roundel.lang import F32, F64, I32, I64, U32, U64, Type, Value, maximum, minimum, select
 from roundel.lang.libm.hypot import hypot
 from roundel.lang.targets import Isa
 
@@ -24,6 +24,13 @@ def _to_half(x: Value) -> Value:
     subnormal = (absolute + 0.5).bitcast(I32) & 0x7FF
     half = select(x.not_equal(x), _HALF_NAN, select(absolute < 2.0**-14, subnormal, normal))
     return half | ((x.bitcast(I32) >> 16) & 0x8000)
+
+
+def _to_bfloat16(x: Value) -> Value:
+    """Rounds float32 to the bits of a bfloat16, with ties to even."""
+    bits = x.bitcast(I32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return select(x.not_equal(x), ((bits >> 16) & 0x8000) | 0x7FC0, rounded) & 0xFFFF
 
 
 def _register_type(element: Type) -> Type:
@@ -79,10 +86,16 @@ def cast(source: DType, wanted: DType) -> Formula:
                 return (x.not_equal(0.0) | imaginary.not_equal(0.0)).to(I32)
         elif source is DType.FLOAT16:
             x = isa.widen_half(x)
+        elif source is DType.BFLOAT16:
+            x = (x << 16).bitcast(F32)
         if DType.BOOL in (source, wanted):
             x = x.not_equal(0).to(I32)
         if wanted is DType.FLOAT32:
             return x.to(F32)
+        if wanted is DType.FLOAT64:
+            return x.to(F64)
+        if wanted is DType.BFLOAT16:
+            return _to_bfloat16(x)
         if wanted is DType.FLOAT16:
             return _to_half(x.to(F32))
         if wanted is DType.COMPLEX64:
@@ -92,3 +105,12 @@ def cast(source: DType, wanted: DType) -> Formula:
         return wrapping(wanted).compute(isa, x)
 
     return Formula(converted)
+
+
+@cache
+def bitcast(wanted: DType) -> Formula:
+    """Returns the formula that reads the bits of an equally wide type as `wanted`."""
+    element = element_of(wanted)
+    if element.bits < 32:
+        return wrapping(wanted)
+    return Formula(lambda _, x: x.bitcast(element))

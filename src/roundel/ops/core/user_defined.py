@@ -7,6 +7,7 @@ import numpy as np
 
 from roundel.errors import BrokenModelError, OptionError
 from roundel.ir import Array, DType, Node, Tensor
+from roundel.ir.dims import format_shape, surely_differ
 from roundel.ops.core.checks import CARRIED_TYPES
 from roundel.ops.core.custom_options import custom_options
 from roundel.ops.core.declaration import (
@@ -16,6 +17,9 @@ from roundel.ops.core.declaration import (
     ShapeUndecidedError,
     custom_operator,
 )
+
+#: The custom option that says that later nodes rely on the declared shapes of the outputs.
+KEEPS_SHAPES = "roundel.keeps_shapes"
 
 
 class UserOperator(Operator):
@@ -41,6 +45,15 @@ class UserOperator(Operator):
             )
         return [array.copy() for array in arrays]
 
+    def expect_declared_shapes(self, arrays: Sequence[Array]) -> None:
+        for tensor, array in zip(self.outputs, arrays, strict=True):
+            if tensor.rank != array.ndim or any(map(surely_differ, tensor.shape, array.shape)):
+                raise BrokenModelError(
+                    f"its function returned the shape {format_shape(array.shape)}, "
+                    f"but the model expects {format_shape(tensor.shape)}",
+                    remedy="if the function is right, declare that shape in the ONNX file",
+                )
+
 
 def register(code: str, function: Callable[..., Any], *, options: bool) -> None:
     if not isinstance(code, str) or not callable(function):
@@ -52,6 +65,9 @@ def register(code: str, function: Callable[..., Any], *, options: bool) -> None:
     @custom_operator(code)
     class Registered(UserOperator):
         def evaluate(self, *arguments: Array) -> Sequence[Array]:
-            return self.checked(
-                function(*arguments, **custom_options(self.node) if options else {})
-            )
+            keywords = custom_options(self.node) if options else {}
+            keywords.pop(KEEPS_SHAPES, None)
+            results = self.checked(function(*arguments, **keywords))
+            if KEEPS_SHAPES.encode() in bytes(self.node.extras.get("custom_options", b"")):
+                self.expect_declared_shapes(results)
+            return results

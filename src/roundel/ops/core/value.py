@@ -85,7 +85,7 @@ class Value:
     def astype(self, dtype: DType) -> Value:
         if dtype is self.dtype:
             return self
-        # CAST does not take float64.
+        # CAST takes float64 only to and from float32.
         if self.array is not None and DType.FLOAT64 in (dtype, self.dtype):
             return self.coerce(self.array.astype(dtype.numpy))
         return self.apply("CAST", dtype=dtype)

@@ -8,7 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from roundel.errors import UnsupportedError
-from roundel.ir import Array, DType, Tensor
+from roundel.ir import Array, DType, Node, Tensor
+from roundel.ir.dtypes import INTERFACE_TYPES
 from roundel.lang.interpreter import interpret
 from roundel.lang.libm.hypot import hypot
 from roundel.ops.core.batching import Batch, BatchResults
@@ -229,11 +230,15 @@ class FakeQuant(Unary):
 class Cast(Unary):
     """x in another type, ignoring scales. Integers wrap; floats truncate and saturate, NaN to 0."""
 
-    signatures = ((MOVABLE_TYPES, MOVABLE_TYPES),)
+    signatures = (
+        (MOVABLE_TYPES, MOVABLE_TYPES),
+        (INTERFACE_TYPES, DType.FLOAT32),
+        (DType.FLOAT32, INTERFACE_TYPES),
+    )
     exact_in_floats = True
     keeps_range = True
     ignores_scales = True
-    litert = Support("numbers float16 uint16 uint32 bool complex64")
+    litert = Support("numbers float16 float64 uint16 uint32 bool complex64")
     tflite_micro = Support("float32 8 16 int32 uint32 bool")
 
     def evaluate(self, x: Array) -> Array:
@@ -250,6 +255,11 @@ class Cast(Unary):
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
         return [g]
+
+
+def gives_bfloat16(node: Node) -> bool:
+    """Such a node is not folded, since a constant of that type is read as float32."""
+    return any(tensor.dtype is DType.BFLOAT16 for tensor in node.outputs)
 
 
 class ComplexToReal(Unary):

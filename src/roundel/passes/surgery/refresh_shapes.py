@@ -92,6 +92,9 @@ class _DeclaredShapes:
             for subgraph in node.subgraphs:
                 with located(node), located(f"subgraph {subgraph.name!r}"):
                     arguments = _arguments(node, found, len(subgraph.inputs))
+                    if node.op == "IF" and not _suits(subgraph, arguments):
+                        # A branch that does not suit the shapes is an error only if it is taken.
+                        arguments = [None] * len(arguments)
                     self.visit(subgraph, arguments, set(subgraph.inputs if affected else ()))
 
     def _inferred(
@@ -109,6 +112,14 @@ class _DeclaredShapes:
             if changed and str(node) not in self._unsupported:
                 raise UnsupportedError(f"{node}: Roundel has no {node.kind} {lack}")
         return found
+
+
+def _suits(graph: Graph, shapes: Sequence[Shape | None]) -> bool:
+    try:
+        infer(graph, shapes, fold_if_small)
+    except ModelError:
+        return False
+    return True
 
 
 def _arguments(node: Node, found: dict[Tensor, Shape], count: int) -> list[Shape | None]:

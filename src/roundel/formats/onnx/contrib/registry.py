@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx import schema_table
+from roundel.formats.onnx.control.sequences import as_tensor
 from roundel.formats.onnx.converters import CONVERTERS
 from roundel.formats.onnx.messages import protos
 from roundel.formats.onnx.registry import HALVES, Converter, OnnxNode, Widening
@@ -98,7 +99,7 @@ def standard_node(node: OnnxNode, op: str, **attributes: Any) -> OnnxNode:
 def standard(node: OnnxNode, op: str, *inputs: Value | None, **attributes: Any) -> Value:
     """Applies a standard operator, and returns its first output."""
     result = CONVERTERS[op].convert(standard_node(node, op, **attributes), *inputs)
-    return result if isinstance(result, Value) else result[0]
+    return as_tensor(result[0] if isinstance(result, Sequence) else result)
 
 
 def expect_shape(role: str, x: Value | None, *shape: Dim) -> None:

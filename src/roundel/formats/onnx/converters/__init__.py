@@ -3,6 +3,7 @@
 from roundel.formats.onnx.converters import (  # noqa: F401
     activations,
     arithmetic,
+    bitwise,
     control,
     convolution,
     creation,
@@ -19,6 +20,7 @@ from roundel.formats.onnx.converters import (  # noqa: F401
     resize,
     sampling,
     scatter,
+    sequences,
     shaping,
     signal,
     slicing,

@@ -6,10 +6,16 @@ from operator import add
 import numpy as np
 
 from roundel.errors import UnsupportedError
+from roundel.formats.onnx.converters.bitwise import (
+    divide_unsigned,
+    from_signed_order,
+    with_signed_order,
+)
 from roundel.formats.onnx.converters.transcendental import as_gelu
-from roundel.formats.onnx.document import dtype_of
+from roundel.formats.onnx.document import declared_dtype
 from roundel.formats.onnx.float_dims import truncated_dims
-from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
+from roundel.formats.onnx.float_types import cast_to, is_double
+from roundel.formats.onnx.registry import NUMBERS, WRAPPING_NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import symbolic_elements
 from roundel.ir import DType
 from roundel.ir.dims import size_hint
@@ -37,7 +43,7 @@ _COMPARISONS = {
 }
 
 
-@converts(*_DIRECT, widening=NUMBERS)
+@converts(*_DIRECT, widening=WRAPPING_NUMBERS)
 def direct(node: OnnxNode, x: Value, *others: Value) -> Value:
     return x.apply(_DIRECT[node.op], *others)
 
@@ -49,10 +55,10 @@ def rounding(node: OnnxNode, x: Value) -> Value:
 
 @converts(*_COMPARISONS, widening=NUMBERS)
 def comparison(node: OnnxNode, a: Value, b: Value) -> Value:
-    return a.apply(_COMPARISONS[node.op], b, dtype=DType.BOOL)
+    return with_signed_order(a).apply(_COMPARISONS[node.op], with_signed_order(b), dtype=DType.BOOL)
 
 
-@converts("Mul", widening=NUMBERS)
+@converts("Mul", widening=WRAPPING_NUMBERS)
 def multiply(node: OnnxNode, a: Value, b: Value) -> Value:
     return as_gelu(a, b) or a * b
 
@@ -60,6 +66,8 @@ def multiply(node: OnnxNode, a: Value, b: Value) -> Value:
 @converts("Div", widening=NUMBERS)
 def divide(node: OnnxNode, a: Value, b: Value) -> Value:
     """Divides dimensions in int32, since LiteRT needs dozens of operators to divide int64."""
+    if a.dtype is DType.UINT64:
+        return divide_unsigned(a, b)[0]
     if a.dtype is DType.INT64 and _holds_dims(a) and _holds_dims(b):
         return (a.astype(DType.INT32) / b.astype(DType.INT32)).astype(DType.INT64)
     return a / b
@@ -90,7 +98,8 @@ def reciprocal(node: OnnxNode, x: Value) -> Value:
 
 @converts("Max", "Min", widening=NUMBERS)
 def extreme(node: OnnxNode, *values: Value) -> Value:
-    return reduce(Value.maximum if node.op == "Max" else Value.minimum, values)
+    keep = Value.maximum if node.op == "Max" else Value.minimum
+    return from_signed_order(reduce(keep, map(with_signed_order, values)), values[0].dtype)
 
 
 @converts("Sum", "Mean")
@@ -109,6 +118,8 @@ def power(node: OnnxNode, base: Value, exponent: Value) -> Value:
 
 @converts("Mod", widening=NUMBERS)
 def modulo(node: OnnxNode, a: Value, b: Value) -> Value:
+    if a.dtype is DType.UINT64:
+        return divide_unsigned(a, b)[1]
     if not node["fmod"]:
         return a % b
     if a.dtype is not DType.FLOAT32:
@@ -139,14 +150,14 @@ def select(node: OnnxNode, condition: Value, a: Value, b: Value) -> Value:
 
 @converts("Cast", widening={})
 def cast(node: OnnxNode, x: Value) -> Value:
-    dtype = dtype_of(node["to"])
+    dtype = declared_dtype(node["to"])
     if x.dtype is DType.FLOAT32 and dtype in INDEX_TYPES and (dims := truncated_dims(x)):
         return node.builder.shape_value(dims).reshape(x.shape).astype(dtype)
-    return x.astype(dtype)
+    return cast_to(x, dtype)
 
 
 @converts("CastLike", widening={})
 def cast_like(node: OnnxNode, x: Value, like: Value) -> Value:
     if bits := node.builder.narrow_bits.get(like.tensor):
         raise UnsupportedError(f"to integers of {bits} bits")
-    return x.astype(like.dtype)
+    return cast_to(x, DType.FLOAT64 if is_double(like) else like.dtype)

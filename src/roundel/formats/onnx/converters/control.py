@@ -1,63 +1,57 @@
 """Converts the control flow operators If, Loop and Scan."""
 
 from collections.abc import Sequence
-from functools import partial
+from itertools import starmap
 
 import numpy as np
 
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import scalar
+from roundel.formats.onnx.control.carrying import Loop, conditional
+from roundel.formats.onnx.control.sequences import (
+    Item,
+    Listed,
+    appended,
+    as_sequence,
+    as_stacked,
+    as_tensor,
+)
+from roundel.formats.onnx.control.subgraphs import Iteration, repeat
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.subgraphs import Iteration, branch, repeat
 from roundel.ir import DType
 from roundel.ops.core.checks import expect
 from roundel.ops.core.value import Value, int32s
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
 
-@converts("If")
-def conditional(node: OnnxNode, condition: Value) -> Sequence[Value]:
-    then, otherwise = node["then_branch"], node["else_branch"]
+@converts("If", takes_sequences=True)
+def if_then_else(node: OnnxNode, given: Item) -> Sequence[Item]:
+    then, otherwise, condition = node["then_branch"], node["else_branch"], as_tensor(given)
     if condition.number is not None:
-        outputs: list[Value] = (then if condition.number else otherwise)([])
+        outputs: list[Item] = (then if condition.number else otherwise)([])
         return outputs
-    return branch(condition, lambda: then([]), lambda: otherwise([]))
+    return conditional(condition, lambda: then([]), lambda: otherwise([]))
 
 
-class _EndsEarlyError(Exception):
-    """A loop that was taken for a counted one has a body that may end it."""
-
-
-@converts("Loop", widening={})
+@converts("Loop", widening={}, takes_sequences=True)
 def loop(
-    node: OnnxNode, count: Value | None = None, condition: Value | None = None, *state: Value
-) -> list[Value]:
+    node: OnnxNode, count: Item | None = None, condition: Item | None = None, *state: Item
+) -> list[Item]:
+    """A scan output is a sequence that each iteration appends to."""
     expect(count or condition, "it has neither a count nor a condition, so never ends")
-    true = node.builder.value(np.array(True))
-    trip_count = (
-        scalar(count).clip(0, INT32_MAX).astype(DType.INT32)
-        if count
-        else true.coerce(int32s(INT32_MAX))
-    )
+    true, carried = node.builder.value(np.array(True)), len(state)
+    scanned = [Listed(())] * (node.output_count - carried)
 
-    def iterate(index: Value, before: Sequence[Value], *, is_counted: bool) -> Iteration:
-        keep_going, *outputs = node["body"]([index.astype(DType.INT64), true, *before])
-        if is_counted and condition and not keep_going.number:
-            raise _EndsEarlyError
-        return Iteration(
-            outputs[: len(state)], outputs[len(state) :], None if is_counted else keep_going
-        )
+    def step(index: Value, before: Sequence[Item]) -> tuple[list[Item], Value]:
+        keep_going, *outputs = node["body"]([index.astype(DType.INT64), true, *before[:carried]])
+        expect(len(outputs) >= len(before), "its body has too few outputs")
+        pairs = zip(before[carried:], outputs[carried:], strict=False)
+        return [*outputs[:carried], *starmap(appended, pairs)], as_tensor(keep_going)
 
-    # Exporters write a `for` with a condition that always holds. Its stacks need not grow.
-    if count and (condition is None or condition.number):
-        subgraphs = len(node.builder.subgraphs)
-        try:
-            final, stacks = repeat(partial(iterate, is_counted=True), state, trip_count)
-            return [*final, *stacks]
-        except _EndsEarlyError:
-            del node.builder.subgraphs[subgraphs:]
-    final, stacks = repeat(partial(iterate, is_counted=False), state, trip_count, condition)
-    return [*final, *stacks]
+    limit = scalar(as_tensor(count)).clip(0, INT32_MAX).astype(DType.INT32) if count else None
+    first_test = as_tensor(condition) if condition else None
+    final = Loop(node.builder, step, [*state, *scanned], limit, first_test).build()
+    return [*final[:carried], *(as_stacked(as_sequence(x)).stacked() for x in final[carried:])]
 
 
 @converts("Scan", widening={})
@@ -80,7 +74,8 @@ def scan(node: OnnxNode, *inputs: Value) -> list[Value]:
     ]
 
     def iterate(index: Value, before: Sequence[Value]) -> Iteration:
-        outputs = node["body"]([*before, *(sequence.take(index) for sequence in sequences)])
+        slices = [sequence.take(index) for sequence in sequences]
+        outputs = list(map(as_tensor, node["body"]([*before, *slices])))
         return Iteration(outputs[: len(state)], outputs[len(state) :])
 
     final, stacks = repeat(iterate, state, node.builder.dim_value(sequences[0].shape[0]))

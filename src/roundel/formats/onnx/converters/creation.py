@@ -6,6 +6,7 @@ from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import arange_to, fill, positions, scalar, wrap_negative
 from roundel.formats.onnx.converters.shaping import all_known, known_dims
 from roundel.formats.onnx.document import dtype_of
+from roundel.formats.onnx.float_types import narrowed
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.ir import Dim, DType
 from roundel.ops.core.checks import expect
@@ -24,10 +25,8 @@ def literal(node: OnnxNode) -> Value:
 
 @converts("ConstantOfShape")
 def constant_of_shape(node: OnnxNode, shape: Value) -> Value:
-    value, dims = (
-        scalar(shape.coerce(node.get("value", np.zeros(1, np.float32)))),
-        known_dims(shape),
-    )
+    value = scalar(narrowed(shape.coerce(node.get("value", np.zeros(1, np.float32)))))
+    dims = known_dims(shape)
     if (complete := all_known(dims)) is not None:
         return fill(value, complete)
     return shape.astype(DType.INT32).apply("FILL", value, dtype=value.dtype, shape=dims)

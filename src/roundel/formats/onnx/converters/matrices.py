@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from roundel.formats.onnx.arrays import align_to_axis, positions, reduce_axes
+from roundel.formats.onnx.arrays import align_to_axis, fill, positions, reduce_axes
 from roundel.formats.onnx.blockwise import blockwise_rows
+from roundel.formats.onnx.control.subgraphs import Iteration, repeat
+from roundel.formats.onnx.converters.reduction import first_extreme
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.ir import DType
-from roundel.ir.dims import product
+from roundel.ir.dims import product, surely_differ
 from roundel.ops.core.checks import expect, expect_equal, expect_rank
 from roundel.ops.core.value import Value, where
 
@@ -141,3 +143,30 @@ def _contracted(first: Labelled, second: Labelled, needed: set[str]) -> Labelled
     )
     labels = [*batch, *rows, *columns]
     return matmul(left, right).reshape([dims[label] for label in labels]), labels
+
+
+@converts("Det")
+def determinant(node: OnnxNode, x: Value) -> Value:
+    """Multiplies the pivots of a Gaussian elimination with partial pivoting."""
+    expect(x.rank >= 2, f"tensor {x.tensor} should have rank at least 2")
+    *batch, rows, size = x.shape
+    expect(not surely_differ(rows, size), f"tensor {x.tensor} should hold square matrices")
+    matrices = x.reshape([product(batch), size, size])
+    row = positions(node.builder, size).reshape([1, size, 1])
+
+    def eliminate(step: Value, state: Sequence[Value]) -> Iteration:
+        matrix, result = state
+        sizes = where(row < step, -1.0, abs(matrix.take(step, 2)).expand_dims(2))
+        pivot_index = first_extreme("ARG_MAX", sizes, 1, DType.INT32).expand_dims(1)
+        is_pivot = row.equal(pivot_index)
+        pivot_row = where(is_pivot, matrix, 0).sum(1, keepdims=True)
+        pivot = pivot_row.take(step, 2).expand_dims(2)
+        # The rows up to this one are not read again, so half of the swap is enough.
+        matrix = where(is_pivot, matrix.take(step, 1).expand_dims(1), matrix)
+        factors = matrix.take(step, 2).expand_dims(2) / where(pivot.equal(0), 1, pivot)
+        matrix = where(row > step, matrix - factors * pivot_row, 0)
+        return Iteration([matrix, result * where(pivot_index.equal(step), pivot, -pivot)])
+
+    ones = fill(x.coerce(1), [product(batch), 1, 1])
+    (_, result), _ = repeat(eliminate, [matrices, ones], node.builder.dim_value(size))
+    return result.reshape(batch)

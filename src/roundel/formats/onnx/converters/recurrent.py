@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import fill, strided_slice
+from roundel.formats.onnx.control.subgraphs import Iteration, repeat
 from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import CONVERTERS, OnnxNode, converts
-from roundel.formats.onnx.subgraphs import Iteration, repeat
 from roundel.formats.onnx.values import static_dim
 from roundel.ir import Dim
 from roundel.ir.dims import product

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.formats.onnx.arrays import reduce_axes, scalar
+from roundel.formats.onnx.converters.bitwise import from_signed_order, with_signed_order
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
 from roundel.formats.onnx.values import symbolic_elements
 from roundel.ir import DType, Tensor
@@ -99,7 +100,7 @@ def cumulative(node: OnnxNode, x: Value, axis: Value) -> Value:
 @converts("TopK", widening={})
 def top_k(node: OnnxNode, x: Value, k: Value | None = None) -> list[Value]:
     count = scalar(k).astype(DType.INT32) if k else x.coerce(int32s(node["k"]))
-    rows = x.astype(NUMBERS.get(x.dtype, x.dtype)).moveaxis(node["axis"], -1)
+    rows = with_signed_order(x.astype(NUMBERS.get(x.dtype, x.dtype))).moveaxis(node["axis"], -1)
 
     def ordered(value: Value) -> Value:
         """Reverses the order if the smallest are wanted. The least integer has no negative."""
@@ -113,4 +114,4 @@ def top_k(node: OnnxNode, x: Value, k: Value | None = None) -> list[Value]:
         "TOPK_V2", [ordered(rows).tensor, count.tensor], blanks, shapes=shapes
     )
     values, indices = (Value(node.builder, t).moveaxis(-1, node["axis"]) for t in outputs)
-    return [ordered(values).astype(x.dtype), indices.astype(DType.INT64)]
+    return [from_signed_order(ordered(values), x.dtype), indices.astype(DType.INT64)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from roundel.formats.onnx import arrays
 from roundel.formats.onnx.arrays import axis_mask, reduce_axes
+from roundel.formats.onnx.control.sequences import Item
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
 from roundel.ir import Dim, DType
@@ -44,8 +45,8 @@ def all_known(dims: Sequence[Dim | None]) -> list[Dim] | None:
     return known if len(known) == len(dims) else None
 
 
-@converts("Identity", widening={}, takes_scales=True)
-def identity(node: OnnxNode, x: Value) -> Value:
+@converts("Identity", widening={}, takes_scales=True, takes_sequences=True)
+def identity(node: OnnxNode, x: Item) -> Item:
     return x
 
 

@@ -26,6 +26,15 @@ from roundel.ops.core.value import Value, int32s
 _FIRST_CAPACITY = 16
 
 
+class RanksDifferError(UnsupportedError):
+    """The branches of an If give values of different ranks."""
+
+    def __init__(self, *, is_squeeze: bool = False) -> None:
+        super().__init__("with a value whose rank is decided at run time")
+        #: Whether the first branch does nothing but squeeze axes that the condition tests.
+        self.is_squeeze = is_squeeze
+
+
 class Iteration(NamedTuple):
     """The results of one iteration of a loop."""
 
@@ -80,19 +89,22 @@ def _placeholder(builder: OnnxBuilder, dtype: DType, shape: InferredShape) -> Va
     return Value(builder, builder.tensor(builder.fresh_name("carried"), dtype, shape))
 
 
-def branch(condition: Value, *arms: Callable[[], Sequence[Value]]) -> list[Value]:
+def branch(
+    condition: Value, *arms: Callable[[], Sequence[Value]], any_ranks: bool = False
+) -> list[Value]:
+    """Adds an IF. With `any_ranks`, an output whose rank varies declares the first arm's."""
     builder, bodies = builder_of(condition), []
     for arm in arms:
         with builder.nested() as nodes:
             bodies.append(_Body.of(nodes, arm()))
     then, otherwise = bodies
-    if _is_optional_squeeze(condition, then, otherwise):
-        builder.nodes += then.nodes
-        return [Value(builder, tensor) for tensor in then.outputs]
+    pairs = list(zip(then.outputs, otherwise.outputs, strict=True))
+    if not any_ranks and any(a.rank != b.rank for a, b in pairs):
+        raise RanksDifferError(is_squeeze=_is_optional_squeeze(condition, then, otherwise))
     arguments = list(dict.fromkeys([*then.free_variables, *otherwise.free_variables]))
     outputs = [
-        _placeholder(builder, a.dtype, _common_shape(a, b))
-        for a, b in zip(then.outputs, otherwise.outputs, strict=True)
+        _placeholder(builder, a.dtype, _common_shape(a, b) if a.rank == b.rank else [None] * a.rank)
+        for a, b in pairs
     ]
     builder.nodes.append(
         make_node(
@@ -107,10 +119,7 @@ def branch(condition: Value, *arms: Callable[[], Sequence[Value]]) -> list[Value
 
 
 def _is_optional_squeeze(condition: Value, then: _Body, otherwise: _Body) -> bool:
-    """Recognizes `if x.shape[axis] == 1: x = squeeze(x, axis)`, as PyTorch exports `squeeze`.
-
-    A rank cannot wait for the run, so the SQUEEZE stands alone, and refuses any other size.
-    """
+    """Recognizes `if x.shape[axis] == 1: x = squeeze(x, axis)`, as PyTorch exports `squeeze`."""
     test = producer_of(condition)
     if [node.op for node in then.nodes] != ["SQUEEZE"] or not test or test.op != "EQUAL":
         return False

@@ -1,0 +1,1 @@
+"""Turns control flow and sequences into tensors, IF and WHILE."""
