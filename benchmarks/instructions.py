@@ -1,9 +1,11 @@
 """Prints instructions per multiply-accumulate on the Arm targets, as a proxy for time.
 
 Usage: python benchmarks/instructions.py CORPUS
-Needs qemu-aarch64 and aarch64-linux-gnu-gcc. The code is the engine's own, and the counts repeat
-exactly. Exits with status 1 if a figure misses its goal or an output differs from the reference's.
+Needs qemu-user, aarch64-linux-gnu-gcc and arm-linux-gnueabihf-gcc. The code is the engine's own,
+and the counts repeat exactly.
+Exits with status 1 if a figure misses its goal or an output differs from the reference's.
 A goal leaves about a tenth above what the code needs, which is less than a spilled tile costs.
+That of 32-bit Arm is a multiple of the count on AArch64's plain NEON.
 """
 
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
 from roundel.runtime.session import Session
 from tests.support.engines import assert_agree
+from tests.support.standalone import ARMV7
 
 MODELS: dict[str, Goals] = {
     "ad01_int8": (0.34, 0.13, 0.15),
@@ -34,12 +37,15 @@ MODELS: dict[str, Goals] = {
 }
 #: A loop is an inner one if it executes at least this share of what the busiest does.
 INNER_SHARE = 0.5
+#: The most instructions that 32-bit Arm may take for each of `neon`.
+ARMV7_RATIO = 2.5
+COUNTED = (*ARM, ARMV7)
 
 
 def counted(model: Model, inputs: list[Array]) -> Iterator[list[InstructionRange]]:
     """Yields the instruction counts on each Arm target, after checking the outputs."""
     expected = Session(model, engine="reference").run(*inputs)
-    for target in ARM:
+    for target in COUNTED:
         outputs, spans = run_counted(model, inputs, target)
         assert_agree(outputs, expected, target)
         yield spans
@@ -52,14 +58,16 @@ def in_inner_loops(spans: list[InstructionRange]) -> int:
 
 def row(name: str, macs: int, counts: list[int], goals: Goals) -> list[str]:
     """Prints a row, and returns the missed goals."""
-    figures = list(zip(ARM, (count / macs for count in counts), goals, strict=True))
+    all_goals = *goals, ARMV7_RATIO * counts[0] / macs
+    figures = list(zip(COUNTED, (count / macs for count in counts), all_goals, strict=True))
     cells = " | ".join(f"{figure:.3f}" for _, figure, _ in figures)
-    print(f"| {name} | {cells} |", flush=True)
+    print(f"| {name} | {cells} | {counts[-1] / counts[0]:.2f}× |", flush=True)
     return [f"{name} on {target} {goal:g}" for target, figure, goal in figures if figure > goal]
 
 
 def heading(first: str) -> None:
-    print(f"\n| {first} | {' | '.join(ARM)} |\n|---|{'--:|' * len(ARM)}")
+    columns = *COUNTED, f"{ARMV7} over neon"
+    print(f"\n| {first} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
 
 
 def main() -> None:

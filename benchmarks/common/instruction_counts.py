@@ -1,4 +1,4 @@
-"""Counts the instructions that a model's AArch64 code executes, from QEMU's execution trace."""
+"""Counts the instructions that a model's Arm code executes, from QEMU's execution trace."""
 
 import re
 import sys
@@ -19,7 +19,8 @@ from tests.support.standalone import run_on_emulated_arm
 ARM = ("neon", "neon-dot", "neon-i8mm")
 #: The maximum instructions per multiply-accumulate, for each target of `ARM`.
 Goals = tuple[float, float, float]
-_INSTRUCTION = re.compile(r"0x(\w+): +(\w{8}) ")
+#: The compiler's 32-bit run-time helpers are Thumb code, which QEMU prints in halfwords.
+_INSTRUCTION = re.compile(r"0x(\w+): +(\w{8}|\w{4}(?: \w{4})?) ")
 _EXECUTION = re.compile(r"\[\w+/(\w+)/.*\] ?(.*)")
 
 
@@ -49,16 +50,16 @@ def run_counted(
 
 
 def _parse_trace(lines: Iterable[str]) -> Iterator[InstructionRange]:
-    blocks: dict[int, list[str]] = {}
+    blocks: dict[int, list[tuple[int, str]]] = {}
 
     def executions() -> Iterator[str]:
-        block: list[str] = []
+        block: list[tuple[int, str]] = []
         for line in lines:
             if line.startswith("Trace"):
                 block = []
                 yield line
             elif found := _INSTRUCTION.match(line):
-                block.append(found[2])
+                block.append((int(found[1], 16), found[2]))
                 if len(block) == 1:
                     blocks[int(found[1], 16)] = block
 
@@ -66,7 +67,7 @@ def _parse_trace(lines: Iterable[str]) -> Iterator[InstructionRange]:
     runs: Counter[tuple[int, str, str]] = Counter()
     for line, count in Counter(takewhile(lambda x: not x.endswith(" main\n"), started)).items():
         start, function = _EXECUTION.findall(line)[0]
-        for number, encoding in enumerate(blocks[int(start, 16)]):
-            runs[int(start, 16) + 4 * number, function, encoding] += count
+        for address, encoding in blocks[int(start, 16)]:
+            runs[address, function, encoding] += count
     for (function, count), alike in groupby(sorted(runs), lambda at: (at[1], runs[at])):
         yield InstructionRange(function, [encoding for _, _, encoding in alike], count)

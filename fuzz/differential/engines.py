@@ -31,7 +31,7 @@ from roundel.passes.pipeline import DEFAULT
 from tests.support.engines import HOST_TARGETS
 from tests.support.firmware import rig_for
 from tests.support.sketch import Sketch
-from tests.support.standalone import ARM_CPUS, run_on_emulated_arm
+from tests.support.standalone import ARM_CPUS, ARMV7, run_on_emulated_arm
 
 #: With so little cache, small layers are fused by rows and copied in bands, as large ones are.
 _CRAMPED_CACHE_BYTES = 1024
@@ -146,6 +146,8 @@ def available_engines() -> dict[str, Engine]:
     if _has(["qemu-aarch64", "aarch64-linux-gnu-gcc"]):
         for target in sorted(ARM_CPUS.keys() - HOST_TARGETS):
             engines[target] = Engine(partial(_on_arm, target=target), 0.08)
+    if _has(["qemu-arm", "arm-linux-gnueabihf-gcc"]):
+        engines[ARMV7] = Engine(partial(_on_arm, target=ARMV7), 0.08)
     if _has(["cc"]):
         engines["c"] = Engine(partial(_exported, target="portable"), 0.15)
         engines["c-least-ram"] = Engine(partial(_exported, target="portable", least=True), 0.3)

@@ -1,4 +1,4 @@
-"""A linked image runs without LLVM, on both architectures, and loads from C as well."""
+"""A linked image runs without LLVM, on every architecture, and loads from C as well."""
 
 import subprocess
 from pathlib import Path
@@ -54,12 +54,15 @@ define i32 @other(i32 %x) {
 """
 
 
-@pytest.mark.parametrize(("target", "machine"), [("avx2", "x86_64"), ("neon", "aarch64")])
-def test_c_loads_an_image(target, machine, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "abi"), [("avx2", "gnu"), ("neon", "gnu"), ("armv7-neon", "gnueabihf")]
+)
+def test_c_loads_an_image(target, abi, tmp_path):
     isa = TARGETS[target].isa
+    machine = isa.architecture
     objects = [compile_object(source, isa, cross=True) for source in (CALLER, CALLEE)]
     is_native = machine == architecture()
-    compiler = program("cc" if is_native else f"{machine}-linux-gnu-gcc")
+    compiler = program("cc" if is_native else f"{machine}-linux-{abi}-gcc")
     loader = Path(__file__).with_name("image_loader.c")
     subprocess.run([compiler, "-static", loader, "-o", tmp_path / "loader"], check=True)
     command = [*([] if is_native else [program(f"qemu-{machine}")]), tmp_path / "loader"]

@@ -1,4 +1,4 @@
-"""Runs a program outside Python: as C under the sanitizers, or as AArch64 code under QEMU."""
+"""Runs a program outside Python: as C under the sanitizers, or as Arm code under QEMU."""
 
 import io
 import subprocess
@@ -28,6 +28,7 @@ SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-ffp-contract=off"]
 #: Each has no more than its target needs, if QEMU has such a CPU.
 ARM_CPUS = {"neon": "cortex-a53", "neon-dot": "neoverse-n1", "neon-i8mm": "max"}
+ARMV7 = "armv7-neon"
 
 
 class ProgramFailedError(Exception):
@@ -54,12 +55,18 @@ def run_on_emulated_arm(model, inputs, target_name, printer, qemu_options=()):
     target = TARGETS[target_name]
     program = _compiled(model, inputs, target)
     functions = _functions(program)
-    compiler = [find_program("aarch64-linux-gnu-gcc"), "-static", *STRICT, *target.isa.c_flags]
-    emulator = [find_program("qemu-aarch64"), "-cpu", ARM_CPUS[target_name], *qemu_options]
+    is_armv7 = target_name == ARMV7
+    gcc = "arm-linux-gnueabihf-gcc" if is_armv7 else "aarch64-linux-gnu-gcc"
+    compiler = [find_program(gcc), "-static", *STRICT, *target.isa.c_flags]
+    cpu = "cortex-a8" if is_armv7 else ARM_CPUS[target_name]
+    emulator = [find_program(f"qemu-{target.isa.architecture}"), "-cpu", cpu, *qemu_options]
     if printer == "c":
         code = "program.c", print_c(functions).encode()
     else:
-        code = "program.o", compile_object(print_llvm(functions), target.isa, cross=True)
+        code = (
+            "program.o",
+            compile_object(print_llvm(functions, target.isa), target.isa, cross=True),
+        )
     return _build_and_run(program, inputs, compiler, *code, emulator)
 
 

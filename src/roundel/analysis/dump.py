@@ -88,7 +88,9 @@ class _Describer:
             "graph": lambda: self._describe_graph(stages.optimized),
             "groups": lambda: self._groups(stages),
             "memory": lambda: self._memory(stages),
-            "llvm": lambda: _with_step_comments(_llvm(stages), stages, r"define .*?@{}\(", ";"),
+            "llvm": lambda: _with_step_comments(
+                self._llvm(stages), stages, r"define .*?@{}\(", ";"
+            ),
             "asm": lambda: _with_step_comments(self._assembly(stages), stages, "_?{}:", "#"),
         }
         return {
@@ -177,11 +179,10 @@ class _Describer:
     def _assembly(self, stages: Stages) -> str:
         isa = self._target.isa
         cross = isa.architecture not in ("", architecture())
-        return jit.compile_assembly(_llvm(stages), isa, cross=cross)
+        return jit.compile_assembly(self._llvm(stages), isa, cross=cross)
 
-
-def _llvm(stages: Stages) -> str:
-    return print_llvm(program_functions(stages.program))
+    def _llvm(self, stages: Stages) -> str:
+        return print_llvm(program_functions(stages.program), self._target.isa)
 
 
 def _with_step_comments(code: str, stages: Stages, definition: str, comment: str) -> str:

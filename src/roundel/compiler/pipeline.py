@@ -16,6 +16,8 @@ from roundel.ir.dims import as_symbol, is_static, product, size_hint
 from roundel.ir.guards import MAX_TENSOR_GIB, ShapeEnv
 from roundel.kernels.lowering import EXPRESSIONS, RULES
 from roundel.kernels.view import NeedsStaticShapeError
+from roundel.lang import I32, INDEX
+from roundel.lang.syntax import Loop, Operation, walk
 from roundel.lang.targets import Target
 from roundel.ops import OPERATORS
 from roundel.ops.core.declaration import ShapeUndecidedError
@@ -136,6 +138,7 @@ def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> S
     manifest = program.manifest
     if is_32_bit:
         _refuse_large_buffers(manifest)
+        _refuse_large_indices(program)
     if not manifest.can_restart and any(guard.is_assumption for guard in manifest.run_guards):
         # A run that breaks an assumption starts again, which one that has changed state cannot.
         return None
@@ -158,3 +161,17 @@ def _refuse_large_buffers(manifest: Manifest) -> None:
                 f"{_MAX_TENSOR_GIB_32_BIT} GiB on a 32-bit platform",
                 remedy="use smaller inputs, or compile for a 64-bit platform",
             )
+
+
+def _refuse_large_indices(program: Program) -> None:
+    """Refuses a number that a 32-bit index cannot hold, such as the reach of a huge stride."""
+    for name, kernel in program.kernels.items():
+        for statement in walk(kernel.body):
+            values = statement.arguments if isinstance(statement, Operation) else ()
+            for value in (statement.stop,) if isinstance(statement, Loop) else values:
+                number = value.literal if value.type == INDEX else None
+                if isinstance(number, int) and abs(number) > I32.limits[1]:
+                    raise ModelError(
+                        f"kernel {name} counts to {number:,}, which a 32-bit platform cannot",
+                        remedy="use smaller strides and windows, or compile for a 64-bit platform",
+                    )

@@ -63,7 +63,14 @@ def target_named(name: object) -> Target:
     """Looks up a target by its name or a core's. `host` is the best that this CPU has."""
     known = TARGETS | DEVICES
     name = _CORE_ALIASES.get(str(name).strip().lower().replace("_", "-"), name)
-    chosen = one_of("the target", name, [*DEVICES, "host", *TARGETS])
+    # What an instruction set lacks is made up for only in machine code.
+    in_c = [known_name for known_name, target in TARGETS.items() if not target.isa.expansions]
+    if isinstance(name, str) and name in TARGETS.keys() - in_c:
+        raise UnsupportedError(
+            f"the target {name} is not exported as C",
+            remedy="make a package with roundel compile --platform, or use the target portable",
+        )
+    chosen = one_of("the target", name, [*DEVICES, "host", *in_c])
     return choose_target("host") if chosen == "host" else known[chosen]
 
 

@@ -80,6 +80,13 @@ class Builder:
     def call_void(self, name: str, *arguments: Value) -> None:
         self.effect("call", *arguments, detail=name)
 
+    def schedule_barrier(self, *vectors: Value) -> None:
+        """Has these vectors computed before any later load. It is for Arm, and only in LLVM IR.
+
+        That stops the instruction scheduler from loading so far ahead that registers spill.
+        """
+        self.effect("schedule_barrier", *vectors)
+
     def run(self, routine: Routine, *arguments: Pointer | Index) -> None:
         """Calls a routine that is written in assembly."""
         values = (a.value if isinstance(a, Pointer) else self.index(a) for a in arguments)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import count
 
+from roundel.lang.legalize import legalized
 from roundel.lang.syntax import Access, Branch, Function, Loop, Operation, Statement, While
 from roundel.lang.targets.base import PORTABLE, Isa
 from roundel.lang.types import BOOL, INDEX, Kind, Type
@@ -34,10 +35,16 @@ _INSTRUCTIONS = {
 def print_llvm(functions: Sequence[Function], isa: Isa = PORTABLE) -> str:
     """Returns one module, whose indices are as wide as the pointers of `isa`."""
     module = _Module({function.name for function in functions})
-    bodies = [_FunctionPrinter(module, isa.pointer_bits).print(function) for function in functions]
+    bodies = [
+        _FunctionPrinter(module, isa.pointer_bits).print(legalized(function, isa.expansions))
+        for function in functions
+    ]
     # Without the width, LLVM splits 512-bit vectors on CPUs that prefer narrower ones.
-    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
-    return "\n".join([*module.globals.values(), *bodies, attributes, ""])
+    attributes = 'nounwind "min-legal-vector-width"="512"'
+    if isa.flushes_subnormals:
+        # Otherwise LLVM would turn a test of a float's bits into a comparison with zero.
+        attributes += ' "denormal-fp-math"="dynamic,dynamic"'
+    return "\n".join([*module.globals.values(), *bodies, f"attributes #0 = {{ {attributes} }}", ""])
 
 
 @cache
@@ -292,6 +299,9 @@ class _FunctionPrinter:
                 writes = str(int(operation.detail))
                 arguments = [("ptr", address), ("i32", writes), ("i32", "2"), ("i32", "1")]
                 return self.module.call("llvm.prefetch.p0", "void", arguments)
+            case "schedule_barrier", vectors:
+                constraints = ",".join(["w"] * len(vectors) + ["~{memory}"])
+                return f'call void asm sideeffect "", "{constraints}"({self.typed(*vectors)})'
             case "declare" | "assign", (slot, value):
                 if operation.name == "declare":
                     self.allocations.append(f"%{slot.name} = alloca {self.type_name(slot.type)}")

@@ -73,6 +73,8 @@ class Function:
     has_masks: bool = True
     #: The CPU that LLVM schedules it for, if any.
     tuning: str = ""
+    #: Whether its floats must be the same bits on every target.
+    strict: bool = False
     parameters: list[Value] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)
 

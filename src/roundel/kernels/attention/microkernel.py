@@ -27,7 +27,7 @@ class Columns(NamedTuple):
 def register_tile(isa: Isa) -> tuple[int, int]:
     """Returns how many rows by how many vectors of accumulators fill the registers."""
     if isa.has_lane_multiply:
-        return 5, 4
+        return (5, 4) if isa.registers >= 32 else (4, 2)
     if isa.lanes == 1:
         return 1, 4
     return (6, 4) if isa.registers >= 32 else (6, 2)

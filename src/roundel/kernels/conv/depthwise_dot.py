@@ -142,10 +142,9 @@ class DepthwiseDot(Windowed):
 
     def emit(self, builder: KernelBuilder) -> None:
         width, channels = map(builder.size, self.epilogue.output.shape[-2:])
-        size, emitter = (
-            4 * builder.isa.lanes,
-            _StripEmitter if builder.isa.dot_input else _MullStripEmitter,
-        )
+        size, emitter = 4 * builder.isa.lanes, _StripEmitter
+        if not builder.isa.dot_input:
+            emitter = _MullStripEmitter if builder.isa.registers >= 32 else _StreamingStripEmitter
         for band in self.bands(builder):
             for channel, length in builder.sweep(0, channels, size):
                 pitch = lanes_for(length)
@@ -320,12 +319,51 @@ class _MullStripEmitter(_StripEmitter):
                 ):
                     accumulator.value += part.to(I32)
             if offsets:
-                offset = next(iter(offsets.values())).lane(0).to(I16).splat(4)
                 widened = [x[half].to(I16) for x, _ in taps]
-                for accumulator, part in zip(
-                    half_accumulators, halves(sum(widened[1:], widened[0])), strict=True
-                ):
-                    accumulator.value += widening_multiply(part, offset)
+                self._undo_offset(half_accumulators, sum(widened[1:], widened[0]), offsets)
+
+    def _undo_offset(
+        self, accumulators: Sequence[Variable], input_sums: Value, offsets: dict[int, Value]
+    ) -> None:
+        """Takes from two accumulators what the weight offset added for their eight lanes."""
+        offset = next(iter(offsets.values())).lane(0).to(I16).splat(4)
+        for accumulator, part in zip(accumulators, halves(input_sums), strict=True):
+            accumulator.value += widening_multiply(part, offset)
+
+
+class _StreamingStripEmitter(_MullStripEmitter):
+    """Loads each pair of taps as it is multiplied. Of 16 registers, kept operands would spill."""
+
+    def emit(self, band: Band, column: Index) -> None:
+        kernel, builder, window = self.kernel, self.builder, self.kernel.window
+        with builder.loop(band.first, band.end) as row:
+            corner = window.corner(builder, band, row, column) + self.channel
+            accumulators = [builder.variable(self._per_lane(kernel.bias, n)) for n in range(4)]
+            with builder.loop(0, kernel.repeats) as repeat:
+                weights = builder.pointer(kernel.weights, [self.strip_number, repeat])
+                self._stream(accumulators, window.tap(builder, corner, repeat, 0), weights)
+            output = builder.pointer(
+                kernel.epilogue.output, [*band.batch, row, column, self.channel]
+            )
+            self._store([total.value for total in accumulators], output)
+
+    def _stream(self, accumulators: Sequence[Variable], corner: Pointer, weights: Pointer) -> None:
+        taps = [
+            (tap, weights + (4 * number + place) * self.size)
+            for number, quad in enumerate(self.kernel.quads)
+            for place, tap in enumerate(quad)
+        ]
+        input_sums = [self.builder.constant(I16.of(8), 0)] * 2
+        for first in range(0, len(taps), 2):
+            positions, places = zip(*taps[first : first + 2], strict=True)
+            inputs = self._taps(corner, positions)
+            self._accumulate(accumulators, [inputs], [[p.load(self.size) for p in places]], {})
+            for x in inputs if self.kernel.offsets else ():
+                input_sums = [s + h.to(I16) for s, h in zip(input_sums, halves(x), strict=True)]
+            self.builder.schedule_barrier(*(total.value for total in accumulators))
+        if offsets := self._offsets():
+            for half, sums in enumerate(input_sums):
+                self._undo_offset(accumulators[2 * half : 2 * half + 2], sums, offsets)
 
 
 def _zip(a: Value, b: Value, half: int) -> Value:

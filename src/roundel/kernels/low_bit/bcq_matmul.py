@@ -36,8 +36,6 @@ _PANELS_IN_A_PIECE = 64
 
 
 def _vectors_in_panel(isa: Isa) -> int:
-    if isa.translates_bytes:
-        return 8
     return 8 if isa.registers >= 32 else 4 if isa.lanes > 1 else 2
 
 

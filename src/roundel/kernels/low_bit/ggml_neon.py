@@ -1,6 +1,6 @@
 """Implements the GGML microkernels for NEON, where one load fetches 16 inputs of a row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from roundel.ir.encodings import GGML_BLOCK
 from roundel.kernels.candidates import with_feature
@@ -12,7 +12,8 @@ from roundel.kernels.low_bit.ggml_microkernels import (
     GgmlMicrokernel,
 )
 from roundel.lang import I8, I16, I32, U8, Pointer, Value
-from roundel.lang.targets.arm import is_neon, pair_sums, widening_multiply
+from roundel.lang.targets.arm import halves, is_neon, pair_sums, widening_multiply
+from roundel.lang.targets.armv7 import is_armv7
 
 _HALF = GGML_BLOCK // 2
 
@@ -23,15 +24,15 @@ class GgmlNeonDotMicrokernel(GgmlMicrokernel):
     def _unpacked(self, codes: Pointer, step: int, size: int) -> list[list[Value]]:
         """Returns a step's weights in vectors of `size` bytes, for each half of the block."""
         width = self.run * self.isa.lanes * self.vectors
-        halves = []
+        unpacked = []
         for weight in (step * self.run, step * self.run + _HALF):
             field, byte = divmod(weight, GGML_BLOCK * self.bits // 8)
             first = codes.to(U8) + byte // self.run * width
             stored = [(first + n).load(size) for n in range(0, width, size)]
             shifted = [both >> (field * self.bits) if field else both for both in stored]
             is_top = (field + 1) * self.bits == 8
-            halves.append(shifted if is_top else [low & (2**self.bits - 1) for low in shifted])
-        return [[vector.bitcast(I8) for vector in half] for half in halves]
+            unpacked.append(shifted if is_top else [low & (2**self.bits - 1) for low in shifted])
+        return [[vector.bitcast(I8) for vector in half] for half in unpacked]
 
     def block_dot(
         self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
@@ -53,17 +54,25 @@ class GgmlNeonMullMicrokernel(GgmlNeonDotMicrokernel):
 
     run = 2
 
+    def _broadcasts(self, row: Pointer) -> Callable[[int], list[Value]]:
+        """Returns a function that broadcasts a step's two inputs, for each half of the block."""
+        loaded = [(row + first).to(I16).load(8) for first in (0, _HALF)]
+        return lambda step: [half.shuffle([step] * 4).bitcast(I8) for half in loaded]
+
+    def _end_step(self, builder: KernelBuilder, accumulators: Accumulators) -> None:
+        """Emits whatever must separate one step from the next."""
+
     def block_dot(
         self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
     ) -> Accumulators:
         is_small = self.bits < 8
         zeros = builder.constant(I16.of(8), 0)
         accumulators = [[zeros] * len(row) if is_small else list(row) for row in initial]
-        inputs = [[(row + first).to(I16).load(8) for first in (0, _HALF)] for row in rows]
+        inputs = list(map(self._broadcasts, rows))
         for step in range(_HALF // self.run):
             weights = list(zip(*self._unpacked(codes, step, 8), strict=True))
-            for row_accumulators, loaded in zip(accumulators, inputs, strict=True):
-                broadcast = [half.shuffle([step] * 4).bitcast(I8) for half in loaded]
+            for row_accumulators, broadcasts in zip(accumulators, inputs, strict=True):
+                broadcast = broadcasts(step)
                 for n, accumulator in enumerate(row_accumulators):
                     low, high = map(widening_multiply, weights[n], broadcast)
                     row_accumulators[n] = (
@@ -71,12 +80,28 @@ class GgmlNeonMullMicrokernel(GgmlNeonDotMicrokernel):
                         if is_small
                         else accumulator + pair_sums(low + high)
                     )
+            self._end_step(builder, accumulators)
         if not is_small:
             return accumulators
         return [
             [start + pair_sums(accumulator) for start, accumulator in zip(*both, strict=True)]
             for both in zip(initial, accumulators, strict=True)
         ]
+
+
+class GgmlArmv7Microkernel(GgmlNeonMullMicrokernel):
+    """Has only 16 registers, so each step loads whole vectors of weights and its own inputs."""
+
+    def _unpacked(self, codes: Pointer, step: int, size: int) -> list[list[Value]]:
+        whole = super()._unpacked(codes, step, 2 * size)
+        return [[part for vector in half for part in halves(vector)] for half in whole]
+
+    def _broadcasts(self, row: Pointer) -> Callable[[int], list[Value]]:
+        pairs = [row.to(I16) + first // self.run for first in (0, _HALF)]
+        return lambda step: [(half + step).load().splat(4).bitcast(I8) for half in pairs]
+
+    def _end_step(self, builder: KernelBuilder, accumulators: Accumulators) -> None:
+        builder.schedule_barrier(*(total for row in accumulators for total in row))
 
 
 class GgmlNeonI8mmMicrokernel(GgmlNeonDotMicrokernel):
@@ -111,5 +136,6 @@ class GgmlNeonI8mmMicrokernel(GgmlNeonDotMicrokernel):
 
 
 GGML_MICROKERNELS.register(priority=20, isa=is_neon)(GgmlNeonMullMicrokernel)
+GGML_MICROKERNELS.register(priority=22, isa=is_armv7)(GgmlArmv7Microkernel)
 GGML_MICROKERNELS.register(priority=25, isa=with_feature("dotprod"))(GgmlNeonDotMicrokernel)
 GGML_MICROKERNELS.register(priority=30, isa=with_feature("i8mm"))(GgmlNeonI8mmMicrokernel)

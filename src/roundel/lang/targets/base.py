@@ -4,12 +4,13 @@ Each primitive has a portable definition here, which a subclass overrides with a
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy.typing as npt
 
+from roundel.lang.legalize import Expansion
 from roundel.lang.pointers import Pointer
 from roundel.lang.shuffles import concatenate
 from roundel.lang.types import F32, I8, I16, I32, I64, U32, U64, Type
@@ -56,6 +57,8 @@ class Isa:
     pick_bits: int = 4
     #: Whether `floor_muladd` exists.
     has_fma_round_down: bool = False
+    #: Whether vector instructions take subnormal floats for zero.
+    flushes_subnormals: bool = False
     #: Whether `narrow` is fast. Otherwise each vector is narrowed as it is stored.
     packs_bytes: bool = True
     #: The most multiplications that a kernel may unroll into one straight run of code.
@@ -65,6 +68,11 @@ class Isa:
     def architecture(self) -> str:
         """The CPU family in the triple, without a version such as the `v7em` of `thumbv7em`."""
         return re.sub(r"^(arm|thumb)v.*", r"\1", self.triple.partition("-")[0])
+
+    @property
+    def expansions(self) -> Mapping[str, Expansion]:
+        """What replaces each kind of operation that the CPU lacks, in LLVM IR: see `legalize`."""
+        return {}
 
     def lanes_of(self, element: Type) -> int:
         """Returns how many elements of a type fill a vector."""

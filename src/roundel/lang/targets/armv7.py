@@ -1,0 +1,170 @@
+"""Describes 32-bit Arm with NEON (ARMv7-A), which shares AArch64's kernels by legalization.
+
+Its integer instructions are AArch64's under other names. Its float instructions have three gaps:
+
+- Nothing rounds to a whole number, so that is expanded inline. The code then calls no function
+  with a float argument, and so suits both the hard-float and the softfp calling convention.
+- NEON reads and writes subnormal numbers as zero. Strict floats are therefore computed lane by
+  lane on the scalar VFP unit, which follows IEEE 754, and are compared as integers.
+- NEON has no division or square root, which LLVM does on VFP too. Nor is there a fused multiply-add
+  by lane, so products use VMLA, which rounds twice and which every core has.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from roundel.lang.legalize import Expansion, Legalizer
+from roundel.lang.shuffles import concatenate
+from roundel.lang.syntax import Intrinsic, Operation
+from roundel.lang.targets.arm import Neon, halves, pair_sums, widening_multiply
+from roundel.lang.targets.base import Isa
+from roundel.lang.targets.registry import register_host
+from roundel.lang.types import F32, I32, Type
+from roundel.lang.values import Operand, Value, select
+
+_PAIR_SUMS = "llvm.aarch64.neon.saddlp.v4i32.v8i16"
+#: AArch32's name in LLVM for each of AArch64's instructions.
+_INSTRUCTIONS = {
+    "fmax": "arm.neon.vmaxs",
+    "fmin": "arm.neon.vmins",
+    "saddlp": "arm.neon.vpaddls",
+    "smull": "arm.neon.vmulls",
+    "sqadd": "sadd.sat",
+    "sqrdmulh": "arm.neon.vqrdmulh",
+    "sqxtn": "arm.neon.vqmovns",
+    "sqxtun": "arm.neon.vqmovnsu",
+    "srshl": "arm.neon.vrshifts",
+}
+_SIGN = -(2**31)
+#: Every float32 from here on is a whole number.
+_WHOLE = 2.0**23
+
+
+def _instruction(name: str, result: Type, *arguments: Value) -> Value:
+    return arguments[0].builder.intrinsic(Intrinsic(f"llvm.{name}", "", ""), result, *arguments)
+
+
+def _in_aarch32(_: Legalizer, operation: Operation) -> Value | None:
+    name, _dot, types = operation.detail.llvm.removeprefix("llvm.aarch64.neon.").partition(".")
+    if name.startswith(("tbl", "tbx")):
+        *parts, indices = operation.arguments
+        beyond = halves(parts.pop(0)) if name.startswith("tbx") else [None, None]
+        table = [half for part in parts for half in halves(part)]
+        return concatenate(list(map(partial(_from_table, table), halves(indices), beyond)))
+    if name not in _INSTRUCTIONS:
+        return None
+    assert operation.result is not None
+    renamed = f"{_INSTRUCTIONS[name]}.{types}"
+    return _instruction(renamed, operation.result.type, *operation.arguments)
+
+
+def _from_table(table: Sequence[Value], indices: Value, beyond: Value | None) -> Value:
+    """Looks up eight bytes by VTBL and VTBX, which each take up to four parts of eight entries."""
+    for first in range(0, len(table), 4):
+        parts, fallback = table[first : first + 4], [] if beyond is None else [beyond]
+        name = f"arm.neon.vtb{'x' if fallback else 'l'}{len(parts)}"
+        beyond = _instruction(name, indices.type, *fallback, *parts, indices - 8 * first)
+    assert beyond is not None
+    return beyond
+
+
+def _added(legalizer: Legalizer, operation: Operation) -> Value | None:
+    """Fuses the addition of pairwise sums into VPADAL, which LLVM does only for AArch64."""
+    total, term = operation.arguments
+    source = legalizer.definition_of(term)
+    if source and source.name == "intrinsic" and source.detail.llvm == _PAIR_SUMS:
+        return _instruction("arm.neon.vpadals.v4i32.v8i16", total.type, total, *source.arguments)
+    return _lane_by_lane(legalizer, operation)
+
+
+def _needs_subnormals(legalizer: Legalizer, x: Value) -> bool:
+    return legalizer.strict and x.type.scalar == F32 and x.lanes > 1
+
+
+def _lane_by_lane(legalizer: Legalizer, operation: Operation) -> Value | None:
+    a, b = operation.arguments
+    if not _needs_subnormals(legalizer, a):
+        return None
+    return concatenate([a.lane(n).binary(operation.name, b.lane(n)) for n in range(a.lanes)])
+
+
+def _compared(legalizer: Legalizer, operation: Operation) -> Value | None:
+    """Compares floats by integers that have the same order, with both zeros equal."""
+    a, b = operation.arguments
+    if not _needs_subnormals(legalizer, a):
+        return None
+    # A normal number lies on the same side of every subnormal as of zero.
+    if isinstance(b.literal, int | float) and abs(b.literal) >= 2.0**-126:
+        return None
+    left, right = (select(n < 0, _SIGN - n, n) for n in (a.bitcast(I32), b.bitcast(I32)))
+    holds, is_ordered = left.compare(operation.name, right), a.equals(a) & b.equals(b)
+    return holds | ~is_ordered if operation.name == "not_equal" else holds & is_ordered
+
+
+def _rounded(_: Legalizer, operation: Operation) -> Value | None:
+    """Rounds to a whole number, in steps whose results do not depend on flushing subnormals."""
+    (x,), function = operation.arguments, operation.detail
+    if function in ("sqrt", "fabs"):
+        return None
+    assert x.type.scalar == F32
+    size, sign = x.math("fabs"), x.bitcast(I32) & _SIGN
+    whole = (size + _WHOLE) - _WHOLE if function == "rint" else size.to(I32).to(F32)
+    if function in ("floor", "ceil"):
+        has_fraction = whole.bitcast(I32).not_equal(size.bitcast(I32))
+        goes_outward = sign.not_equal(0) if function == "floor" else sign.equals(0)
+        whole = select(has_fraction & goes_outward, whole + 1.0, whole)
+    return select(size < _WHOLE, (whole.bitcast(I32) | sign).bitcast(F32), x)
+
+
+_RELATIONS = "less", "less_or_equal", "greater", "greater_or_equal", "equal", "not_equal"
+_EXPANSIONS: Mapping[str, Expansion] = {
+    "intrinsic": _in_aarch32,
+    "math": _rounded,
+    "add": _added,
+    "subtract": _lane_by_lane,
+    "multiply": _lane_by_lane,
+    **dict.fromkeys(_RELATIONS, _compared),
+}
+
+
+class Armv7Neon(Neon):
+    @property
+    def expansions(self) -> Mapping[str, Expansion]:
+        return _EXPANSIONS
+
+    def dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        pairs = map(pair_sums, map(widening_multiply, halves(inputs), halves(weights)))
+        quads = [_instruction("arm.neon.vpadd.v2i32", I32.of(2), *halves(p)) for p in pairs]
+        return sums + concatenate(quads)
+
+    def widen_half(self, bits: Value) -> Value:
+        # The conversion is an extension, which the Cortex-A8 lacks.
+        return Isa.widen_half(self, bits)
+
+    def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
+        if a.builder.strict:
+            return Isa.extreme(self, a, b, greater=greater)
+        return super().extreme(a, b, greater=greater)
+
+
+def is_armv7(isa: Isa) -> bool:
+    return isinstance(isa, Armv7Neon)
+
+
+ARMV7_NEON = register_host(
+    Armv7Neon(
+        "armv7-neon",
+        triple="armv7a-unknown-linux-gnueabihf",
+        pointer_bits=32,
+        features=("neon",),
+        # LLVM's default scheduler for this architecture reorders a tile until it spills.
+        hint_features=("use-misched",),
+        rank=5,
+        lanes=4,
+        registers=16,
+        has_lane_multiply=True,
+        translates_bytes=True,
+        flushes_subnormals=True,
+        unroll_budget=64,
+    )
+)
