@@ -29,9 +29,9 @@ from roundel.quantization.scheme import Scheme
 
 #: The backward pass gets as many samples as this many bytes of activations allow, within limits.
 _SENSITIVITY_BYTES, _MIN_SAMPLES, _MAX_SAMPLES = 1 << 28, 2, 16
-#: The last of a budget often buys next to no speed. So 1% more time is accepted for 4% less error,
+#: The last of a budget often buys next to no speed. So 1% more time is accepted for 2% less error,
 #: up to a limit, and until the error is a negligible share of the budget.
-_WORTH_OF_ACCURACY, _MAX_SLOWDOWN, _NEGLIGIBLE = 0.25, 1.2, 0.1
+_WORTH_OF_ACCURACY, _MAX_SLOWDOWN, _NEGLIGIBLE = 0.5, 1.2, 0.1
 #: Another try is worth its compilation if it is to save this share of the time.
 _WORTH_A_TRY = 0.1
 #: The estimate aims this far under the budget, so that the first try usually holds.
