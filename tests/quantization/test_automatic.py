@@ -163,3 +163,17 @@ def test_a_fragile_second_signature_is_widened_too():
     )
     assert np.linalg.norm(found - exact) < 0.05 * np.linalg.norm(exact)
     assert DType.FLOAT32 not in types_in(quantized)
+
+
+@pytest.mark.filterwarnings("ignore:quantization has ruined")
+def test_one_near_tie_among_the_held_out_samples_does_not_reject_int8():
+    s = Sketch(dtype=F32)
+    model = roundel.Model(s.model(s.add("SOFTMAX", s.input(F32, [1, 2]), beta=200.0)))
+    samples = np.tile(np.float32([[8, -8], [-8, 8]]), (15, 1))
+    samples[0] = 0.01, -0.01
+    (held_out,) = split_samples(ir_of(model), Dataset(lambda: (Sample("", (x,)) for x in samples)))[
+        1:
+    ]
+    assert any(np.array_equal(sample.arrays[0], samples[0]) for sample in held_out)
+    assert report(roundel.quantize(model, samples, "int8"))["outputs"][0]["error"] > 0.1
+    assert types_in(roundel.quantize(model, samples)) == {DType.INT8}

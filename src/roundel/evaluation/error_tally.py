@@ -220,7 +220,8 @@ class ComparisonJob:
         """Returns the parts of one of `pairs`. Only outputs of real numbers have any."""
         if number not in totals.parts:
             return ()
-        return totals.parts[number].to_parts(self._parts[self.pairs[number].first.tensor])
+        parts = self._parts[self.pairs[number].first.tensor]
+        return totals.parts[number].to_parts(parts, totals.samples)
 
 
 def _pair_ports(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:

@@ -20,20 +20,23 @@ class Part:
     error: float
     max_error: float
     first_range: tuple[float, float]
+    #: The error less its standard error. It is far lower if a few samples cause most of it.
+    least_error: float
 
     def to_json(self) -> dict[str, Any]:
         return {name: finite(value) for name, value in vars(self).items()}
 
 
 class PartSums(NamedTuple):
-    #: For each part, the squared error and the squared values.
+    #: For each part, the squared error, the squared values, and each sample's squared error
+    #: squared again.
     sums: Array
     #: For each part, the error, the negated minimum and the maximum.
     peaks: Array
 
     @classmethod
     def empty(cls, count: int) -> "PartSums":
-        return cls(np.zeros((count, 2)), np.tile([0, -inf, -inf], (count, 1)))
+        return cls(np.zeros((count, 3)), np.tile([0, -inf, -inf], (count, 1)))
 
     @classmethod
     def of(
@@ -48,23 +51,33 @@ class PartSums(NamedTuple):
                 inside = (labels == number) & counted & ~shared
                 if (values := first[inside].astype(np.float64)).size:
                     error = np.abs(values - second[inside])
-                    tally.sums[number] = error @ error, values @ values
+                    noise = error @ error
+                    tally.sums[number] = noise, values @ values, noise**2
                     tally.peaks[number] = error.max(), -values.min(), values.max()
         return tally
 
     def merged(self, other: "PartSums") -> "PartSums":
         return PartSums(self.sums + other.sums, np.maximum(self.peaks, other.peaks))
 
-    def to_parts(self, parts: OutputParts) -> tuple[Part, ...]:
+    def to_parts(self, parts: OutputParts, samples: int) -> tuple[Part, ...]:
         rows = enumerate(zip(parts.kinds, self.sums.tolist(), self.peaks.tolist(), strict=True))
         return tuple(
-            Part(parts.name(number), kind.value, relative_rms(*sums), peak, (-low, high))
-            for number, (kind, sums, (peak, low, high)) in rows
+            Part(
+                parts.name(number),
+                kind.value,
+                relative_rms(noise, energy),
+                peak,
+                (-low, high),
+                relative_rms(
+                    noise - sqrt(max(0, squares - noise * noise / max(samples, 1))), energy
+                ),
+            )
+            for number, (kind, (noise, energy, squares), (peak, low, high)) in rows
         )
 
 
 def relative_rms(noise: float, energy: float) -> float:
     """Returns the error's root mean square over that of the values, or infinity for NaN."""
-    if not noise:
+    if noise <= 0:
         return 0.0
     return inf if not energy or isnan(noise / energy) else sqrt(noise / energy)

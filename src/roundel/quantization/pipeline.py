@@ -110,9 +110,18 @@ def quantize(
     result = measured(scheme, plain)
     if held_out and not result.error < inf:
         expect_numbers(static.reference, held_out)
+    is_accepted = result.keeps_accuracy(options.budget or _ACCEPTED_ERROR)
+    is_free = may_search and options.budget is None
+    if is_free and not is_accepted and result.may_keep_accuracy(_ACCEPTED_ERROR):
+        # One near tie among a classifier's few samples must not cost it plain int8.
+        if held_out and held_out.counted() < MAX_EVALUATION_SAMPLES:
+            every = dataset.spread(MAX_EVALUATION_SAMPLES)
+            comparison = evaluate(static.reference, plain.model, every, executor, stages(0, 0))
+            result = _result(builder, plain, scheme, comparison)
+        is_accepted = result.may_keep_accuracy(_ACCEPTED_ERROR) and not result.ruined
     # A dynamic model that meets a budget may still get faster, by its attention.
     gains = options.budget is not None and scheme.to == "dynamic"
-    if may_search and (gains or not result.keeps_accuracy(options.budget or _ACCEPTED_ERROR)):
+    if may_search and (gains or not is_accepted):
         budget, families = options.budget or _DEFAULT_BUDGET, options.families(scheme)
         found = search(
             builder, plain, result, calibration, measured, budget, families, stages(0.6, 1)

@@ -51,6 +51,14 @@ class QuantizationResult:
             map(relative_error, self.comparison.outputs if self.comparison else ()), default=0
         )
 
+    def may_keep_accuracy(self, budget: float) -> bool:
+        """Whether the error is within the budget, or over it by no more than chance explains."""
+        outputs = self.comparison.outputs if self.comparison else ()
+        least = (
+            max((p.least_error for p in found.parts), default=found.error) for found in outputs
+        )
+        return all(error <= budget for error in least)
+
     def keeps_accuracy(self, budget: float) -> bool:
         """A budget overrules the usual limit on the error, but not a change of the top-1 class."""
         return self.error <= budget and (budget > _MAX_RELATIVE_ERROR or not self.ruined)
