@@ -21,6 +21,8 @@ from roundel.ir import Array
 
 SUFFIXES = (".npy", ".npz")
 MAGIC = (npy.MAGIC_PREFIX, b"PK\x03\x04")
+#: Strings are objects, which only a pickle could hold, and the format has no name for bfloat16.
+_STORED_AS: dict[str, type] = {"object": bytes, "bfloat16": np.float32}
 # NumPy evaluates a header as Python, and passes on most of what that raises.
 _DAMAGE = (*ZIP_DAMAGE, LookupError, MemoryError, SyntaxError, TokenError, TypeError)
 
@@ -133,5 +135,6 @@ def write_arrays(path: PathLike, named: Iterable[tuple[str, Array]]) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in named:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                # Strings are objects, which only a pickle could hold.
-                np.save(entry, array.astype(bytes) if array.dtype == object else array)
+                np.save(
+                    entry, array.astype(_STORED_AS.get(array.dtype.name, array.dtype), copy=False)
+                )

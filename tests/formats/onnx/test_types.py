@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import roundel
+from roundel.formats.arrays import write_arrays
 from tests.support.engines import assert_agree
 from tests.support.models.onnx_models import assert_imports, write_onnx
 from tests.support.tools import package
@@ -55,8 +56,22 @@ def test_bfloat16_rounds_at_casts_and_outputs(tmp_path):
     y, z, same = results(path, x, f)
     assert y.dtype == same.dtype == bfloat16
     np.testing.assert_array_equal(np.float32([y, z, same]), np.float32([x * w, x, w]))
+    write_arrays(tmp_path / "y.npz", [("same", same)])
+    assert_agree([np.load(tmp_path / "y.npz")["same"]], [np.float32(w)])
     assert roundel.export(path, tmp_path / "c", verify=True)["exact"]
     assert roundel.diff(path, path, roundel.Data.random(1)).outputs[0].identical
+
+
+@pytest.mark.parametrize("declared", ["double", "bfloat16"])
+def test_passes_and_the_quantizer_stop_at_the_casts_of_the_interface(declared, tmp_path):
+    text = f"""g ({declared}[2, 3] x) => ({declared}[3, 2] y) {{
+        t = Transpose(x)  y = Relu(t) }}"""
+    model = roundel.optimize(write_onnx(tmp_path / "m.onnx", text))
+    x = np.arange(-2, 4).reshape(2, 3).astype(model.inputs[0].dtype.numpy)
+    for version in model, roundel.quantize(model, [[x]]):
+        (y,) = roundel.Session(version, engine="reference").run(x)
+        assert y.dtype == x.dtype
+        np.testing.assert_allclose(np.float32(y), np.float32(x).T.clip(0), atol=0.03)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint64"])

@@ -1,5 +1,6 @@
 """Declares casts, and quantization, dequantization and requantization."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import isfinite
 from typing import NamedTuple
@@ -240,6 +241,11 @@ class Cast(Unary):
     ignores_scales = True
     litert = Support("numbers float16 float64 uint16 uint32 bool complex64")
     tflite_micro = Support("float32 8 16 int32 uint32 bool")
+
+    @property
+    def permutable_inputs(self) -> Sequence[int]:
+        """TRANSPOSE takes neither float64 nor bfloat16."""
+        return [0] if {self.x.dtype, self.output.dtype}.isdisjoint(INTERFACE_TYPES) else []
 
     def evaluate(self, x: Array) -> Array:
         dtype = self.output.dtype.numpy
