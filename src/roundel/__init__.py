@@ -15,6 +15,7 @@ from roundel.errors import (
 )
 
 if TYPE_CHECKING:
+    from roundel.api.deploy import compile
     from roundel.api.diff import Comparison, Data, Difference, diff
     from roundel.api.export import export
     from roundel.api.language import (
@@ -59,6 +60,7 @@ __all__ = [
     "UnsupportedError",
     "VerificationError",
     "calibrate",
+    "compile",
     "convert",
     "copy_quantization",
     "diff",
@@ -82,6 +84,7 @@ _LAZY_NAMES = {
     "model": ("Model", "load"),
     "session": ("Session", "register_operator"),
     "diff": ("Comparison", "Data", "Difference", "diff"),
+    "deploy": ("compile",),
     "export": ("export",),
     "language": (
         *("Generation", "LanguageModel", "TextComparison"),

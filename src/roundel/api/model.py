@@ -4,14 +4,19 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from roundel import ir
 from roundel.compiler.program import Port
 from roundel.errors import OptionError
 from roundel.files import PathLike
+from roundel.formats.package.detection import compiled_file_of
 from roundel.formats.source import ModelFile
+from roundel.ir.locks import importing
 from roundel.runtime.code_cache.model_cache import open_model
+
+if TYPE_CHECKING:
+    from roundel.formats.package.compiled import CompiledFile
 
 
 class Model:
@@ -130,6 +135,19 @@ def source_of(model: object, *, mapped: bool = False) -> ir.Model | ModelFile:
         return model._source
     file = _in_memory(model)
     return file or open_model(as_path(model, "a Model or the path of one"), mapped=mapped)
+
+
+def compiled_package(model: object) -> "CompiledFile | None":
+    """Opens the argument if it is the path of a compiled package. That executes none of it."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    name = as_path(model, "a Model or the path of one")
+    if not (path := compiled_file_of(name)):
+        return None
+    with importing():
+        from roundel.formats.package.compiled import CompiledFile
+
+    return CompiledFile(path, name)
 
 
 def as_path(value: object, expected: str) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from roundel.api.model import AnyModel, source_of
+from roundel.api.model import AnyModel, compiled_package, source_of
 from roundel.ir.locks import running
 from roundel.runtime import session
 
 
 class Session(session.Session):
-    """Runs a model, as compiled machine code or in the reference interpreter."""
+    """Runs a model, as machine code or in the reference interpreter, or a compiled package."""
 
     def __init__(
         self,
@@ -24,7 +24,7 @@ class Session(session.Session):
         seed: int = 0,
     ) -> None:
         with running():
-            source = source_of(model)
+            source = compiled_package(model) or source_of(model)
         super().__init__(
             source,
             threads=threads,

@@ -8,6 +8,7 @@ import typer
 
 from roundel.cli import options
 from roundel.cli.console import progress, say, show_json, show_table
+from roundel.cli.deploy import show_package
 from roundel.cli.destinations import PAGE, expect_destination
 from roundel.errors import OptionError
 
@@ -74,6 +75,12 @@ def inspect(
         raise OptionError(
             "--target and --signature apply only to --dump", remedy="add --dump STAGE"
         )
+
+    from roundel.formats.package.detection import compiled_file_of
+
+    if compiled_file_of(str(model)) and not (nodes or tensors or constants or html or shapes):
+        show_package(str(model), as_json)
+        return
 
     from roundel.analysis import contents
     from roundel.analysis.summary import summarize

@@ -9,7 +9,7 @@ from roundel.compiler.table_code import TableCode
 from roundel.ir import Dim, Tensor
 from roundel.ir.dims import terms_of
 from roundel.kernels.control import Branch, Repeat, Tree, While
-from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Index, Pointer, Value
+from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Index, Pointer, Value, minimum
 
 ENTRY = "roundel_run"
 #: Whoever links a program with a WHILE supplies this. A nonzero result ends the run.
@@ -175,7 +175,8 @@ class _CallerEmitter(TableCode):
         job.builder.return_(job.invoke(call, [start.to(INDEX), stop.to(INDEX)], scratch_offsets))
         self.parts.append(job.builder.function)
         builder, pool_slots = self.builder, self.table + self.program.manifest.first_pool_slot
-        function, pool = ((pool_slots + n).to(U8.pointer).load() for n in range(POOL_SLOTS))
+        function, pool = ((pool_slots + n).to(U8.pointer).load() for n in (0, 1))
+        threads = minimum((pool_slots + 2).load(), parallel.threads)
         call_time = pool_slots + POOL_SLOTS + parallel.number
         address = builder.address_of(job.builder.function.name)
         numbers = map(
@@ -183,7 +184,7 @@ class _CallerEmitter(TableCode):
             (
                 self.size(call.rows),
                 parallel.grain,
-                parallel.threads,
+                threads,
                 parallel.min_nanoseconds,
             ),
         )

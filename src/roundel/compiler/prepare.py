@@ -9,7 +9,7 @@ from roundel.compiler.program import ALIGNMENT, SHAPES_REFUSED, Program
 from roundel.compiler.table_code import TableCode
 from roundel.ir import Dim, Symbol
 from roundel.ir.dims import as_symbol, is_static
-from roundel.lang import Builder, Function, Index, Value, maximum
+from roundel.lang import Builder, Function, Index, Value, maximum, select
 
 PREPARE = "roundel_prepare"
 #: The work of a program that loops, or whose sizes depend on data.
@@ -20,10 +20,11 @@ def prepare_function(program: Program) -> Function:
     """Returns PREPARE, whose status is 0, SHAPES_REFUSED or HOST_FAILED."""
     builder, manifest = Builder(PREPARE, exported=True), program.manifest
     code = TableCode(builder, manifest)
-    refused = _bind_symbols(code)
-    for guard in manifest.guards:
-        refused |= code.breaks(guard)
-    with builder.when(refused):
+    contradicted, first_broken = _bind_symbols(code), code.int64(0)
+    for number, guard in reversed(list(enumerate(manifest.guards, 1))):
+        first_broken = select(code.breaks(guard), number, first_broken)
+    with builder.when(contradicted | (first_broken > 0)):
+        code.store(manifest.first_fault_slot, select(contradicted, 0, first_broken))
         builder.return_(SHAPES_REFUSED)
     code.store_output_shapes(data_dependent=False)
     work: Dim = sum(step.work for step in manifest.steps)

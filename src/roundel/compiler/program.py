@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from roundel.ir import Dim, DType, Shape, Symbol, Tensor
 from roundel.ir.dims import format_shape, free_symbols, product
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 ALIGNMENT = 64
 #: How many numbers a failing kernel may report.
 FAULT_SLOTS = 3
-POOL_SLOTS = 2
+POOL_SLOTS = 3
 #: The status of a run that the host ended: it was told to stop, or had no memory to give.
 HOST_FAILED = -1
 #: The status with which `prepare` refuses input shapes that break a guard.
@@ -112,6 +112,35 @@ class StepInfo(NamedTuple):
         return self.macs + 2 * self.reduced_elements + 16 * product(self.output.shape)
 
 
+class TableLayout(Protocol):
+    """The part of a `Manifest` that a host needs to call a program, and that a package stores."""
+
+    @property
+    def inputs(self) -> tuple[Port, ...]: ...
+    @property
+    def outputs(self) -> tuple[Port, ...]: ...
+    @property
+    def data_sized_outputs(self) -> tuple[bool, ...]: ...
+    @property
+    def constants(self) -> tuple[tuple[int, int], ...]: ...
+    @property
+    def variables(self) -> tuple[StateBuffer, ...]: ...
+    @property
+    def table_slots(self) -> int: ...
+    @property
+    def first_input_dim_slot(self) -> int: ...
+    @property
+    def total_work_slot(self) -> int: ...
+    @property
+    def host_slot(self) -> int: ...
+    @property
+    def block_count(self) -> int: ...
+    @property
+    def first_pool_slot(self) -> int: ...
+    @property
+    def parallel_calls(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class Manifest:
     """Says how to call a program.
@@ -125,11 +154,12 @@ class Manifest:
       program itself writes the address of an output whose shape depends on data;
     - the addresses of the temporaries, and the value of each symbol;
     - the work that loops have done since they last polled for an interrupt;
-    - the details of a fault;
+    - the details of a fault or, if shapes are refused, one more than the broken guard's number;
     - the inputs' dimensions, which the host writes, and then the outputs';
     - a rough count of a run's operations;
     - the host's context for `roundel_reserve`, and then each `Block`;
-    - with threads, two addresses of the thread pool, and the measured time of each parallel call.
+    - with threads, two addresses of the thread pool, the most threads to use, and the measured
+      time of each parallel call.
     """
 
     #: Each dimension of an input is a number or a single symbol.
@@ -159,6 +189,10 @@ class Manifest:
 
     def depends_on_data(self, dims: Iterable[Dim]) -> bool:
         return not free_symbols(dims) <= self.input_symbols
+
+    @property
+    def data_sized_outputs(self) -> tuple[bool, ...]:
+        return tuple(self.depends_on_data(port.shape) for port in self.outputs)
 
     @property
     def can_restart(self) -> bool:

@@ -22,9 +22,11 @@ class Description:
     def _model(self) -> Model | None:
         if not isinstance(self._source, Path):
             return self._source
+        from roundel.formats.package.detection import compiled_file_of
         from roundel.formats.source import ModelFile
 
-        return ModelFile(self._source).model
+        # A compiled package keeps no metadata.
+        return None if compiled_file_of(str(self._source)) else ModelFile(self._source).model
 
     @cached_property
     def _tflite(self) -> Model | None:

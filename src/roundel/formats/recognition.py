@@ -9,6 +9,8 @@ from roundel.formats.flatbuffer.dialect import Dialect
 Format: TypeAlias = Literal["circle", "tflite", "onnx", "recipe", "nnpackage", "connections"]
 
 HEADER_BYTES = 64 << 10
+#: How the file of machine code in a compiled package begins.
+COMPILED_MAGIC = b"\x89RNDLPKG"
 #: How the description of a model that was imported from ONNX begins.
 FROM_ONNX = "Imported from ONNX"
 # Blanks and comments, then the first field. They may also fill the header.
@@ -31,6 +33,11 @@ def recognize(name: str, header: bytes) -> Format:
         return cast(Format, dialect.name.lower())
     if header.startswith(b"PK\x03\x04"):
         return "nnpackage"
+    if header.startswith(COMPILED_MAGIC):
+        raise FileError(
+            f"{name} holds compiled code, and not a model",
+            remedy="give the model that it was compiled from or, to run it, the package's folder",
+        )
     if _ONNX_START.match(header):
         return "onnx"
     if _RECIPE_START.match(header):

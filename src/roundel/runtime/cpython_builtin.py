@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.compiler.program import Manifest
+from roundel.compiler.program import TableLayout
 from roundel.ir import Array
 
 Builtin = Callable[..., list[Array]]
@@ -102,11 +102,11 @@ def _array_constructor() -> int:
 class BuiltinState:
     """What the generated function needs to know of one program and one table."""
 
-    def __init__(self, manifest: Manifest, table: Array) -> None:
+    def __init__(self, manifest: TableLayout, table: Array) -> None:
         words = [0] * StateWord.PORTS
         slot = manifest.first_input_dim_slot
         copied = [False] * len(manifest.inputs)
-        copied += [manifest.depends_on_data(port.shape) for port in manifest.outputs]
+        copied += manifest.data_sized_outputs
         for port, is_copied in zip((*manifest.inputs, *manifest.outputs), copied, strict=True):
             dtype = port.dtype.numpy
             words += [id(dtype), len(port.shape), slot, dtype.itemsize if is_copied else 0]

@@ -2,33 +2,42 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NoReturn
 
 import numpy as np
 
 from roundel.compiler.memory.allocation import aligned_bytes
-from roundel.compiler.program import Block, Manifest
+from roundel.compiler.program import Block, Manifest, TableLayout
 from roundel.errors import RoundelError
 from roundel.ir import Array, Symbol
 from roundel.ir.guards import Guard
 from roundel.ir.locks import compiling, importing
 from roundel.ir.state import State
 from roundel.runtime.cpython_builtin import BUILTIN, PYTHON_IMPORTS, Builtin, BuiltinState, Handlers
-from roundel.runtime.library import load_library
+from roundel.runtime.host import MOST_THREADS
+from roundel.runtime.library import Library, load_library
 
 #: Takes a guard that broke in the middle of a run, the symbols' values and the run's inputs.
 OnBrokenGuard = Callable[[Guard, dict[Symbol, int], Sequence[Array]], list[Array]]
 
 
-class Executable:
-    def __init__(self, manifest: Manifest, code: Sequence[bytes], constants: memoryview) -> None:
+class LoadedProgram:
+    """A program's machine code and constants, from the compiler or from a package."""
+
+    def __init__(
+        self, layout: TableLayout, library: Library, constants: memoryview, max_threads: int
+    ) -> None:
         """The constants are aligned, and are used where they are."""
-        self.manifest = manifest
-        self.library = load_library(code, [BUILTIN], PYTHON_IMPORTS)
+        self.layout, self.library, self._max_threads = layout, library, max_threads
         self._constants = np.frombuffer(constants, np.uint8)
+
+    def fail(self, table: Array, number: int) -> NoReturn:
+        """Raises the error of the fault with this number."""
+        raise NotImplementedError
 
     def new_table(self, state: State, spare_slots: int = 0) -> Array:
         """Returns a table with the addresses of the constants, the variables and the threads."""
-        manifest, constants = self.manifest, self._constants.ctypes.data
+        manifest, constants = self.layout, self._constants.ctypes.data
         addresses = [constants + offset for offset, _ in manifest.constants]
         for key, size, fill, start in manifest.variables:
             initial = fill if start is None else self._constants[start : start + size].copy()
@@ -40,17 +49,27 @@ class Executable:
             with importing():
                 from roundel.runtime.thread_pool import pool_addresses
 
-            pool = pool_addresses()
+            pool = *pool_addresses(), self._max_threads
             table[manifest.first_pool_slot :][: len(pool)] = pool
         return table
+
+
+class Executable(LoadedProgram):
+    def __init__(self, manifest: Manifest, code: Sequence[bytes], constants: memoryview) -> None:
+        library = load_library(code, [BUILTIN], PYTHON_IMPORTS)
+        super().__init__(manifest, library, constants, MOST_THREADS)
+        self.manifest = manifest
+
+    def fail(self, table: Array, number: int) -> NoReturn:
+        raise _kernel_error(self.manifest, table, number)
 
 
 class _Memory:
     """The arena and the other blocks of one table. Each grows to the most that a run has needed."""
 
-    def __init__(self, manifest: Manifest, table: Array) -> None:
-        first, end = manifest.block_slot(0), manifest.block_slot(manifest.block_count)
-        self._slots = table[first:end].reshape(-1, len(Block))
+    def __init__(self, manifest: TableLayout, table: Array) -> None:
+        slots = table[manifest.host_slot + 1 :][: len(Block) * manifest.block_count]
+        self._slots = slots.reshape(-1, len(Block))
         self._blocks: dict[int, Array] = {}
         table[manifest.host_slot] = id(self)
 
@@ -76,18 +95,18 @@ class Runner:
 
     def __init__(
         self,
-        executable: Executable,
+        executable: LoadedProgram,
         state: State,
         on_refusal: Builtin,
-        on_broken_guard: OnBrokenGuard,
+        on_broken_guard: OnBrokenGuard | None = None,
         spare_slots: int = 0,
     ) -> None:
-        manifest = executable.manifest
+        manifest = executable.layout
         self.table = table = executable.new_table(state, spare_slots)
         self._address = executable.library.address(BUILTIN)
         self._state = BuiltinState(manifest, table)
         self._keeping = executable, state, table, _Memory(manifest, table)
-        self._on_fault = partial(_handle_fault, manifest, table, self._state, on_broken_guard)
+        self._on_fault = partial(_handle_fault, executable, table, self._state, on_broken_guard)
         spare = _Spare(partial(Runner, executable, state, on_refusal, on_broken_guard))
         #: Takes contiguous arrays of the right types, and gives `on_refusal` those of other shapes.
         self.run = self._builtin(on_refusal, spare)
@@ -116,17 +135,17 @@ class _Spare:
 
 
 def _handle_fault(
-    manifest: Manifest,
+    program: LoadedProgram,
     table: Array,
     state: BuiltinState,
-    on_broken_guard: OnBrokenGuard,
+    on_broken_guard: OnBrokenGuard | None,
     *arrays: Array,
 ) -> list[Array]:
-    number = state.status - 1
-    if number >= len(manifest.faults):
+    number, manifest = state.status - 1, program.layout
+    if on_broken_guard and isinstance(manifest, Manifest) and number >= len(manifest.faults):
         values = {symbol: int(table[slot]) for symbol, slot in manifest.symbol_slots.items()}
         return on_broken_guard(manifest.run_guards[number - len(manifest.faults)], values, arrays)
-    raise _kernel_error(manifest, table, number)
+    program.fail(table, number)
 
 
 def _kernel_error(manifest: Manifest, table: Array, number: int) -> RoundelError:

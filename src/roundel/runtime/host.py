@@ -34,6 +34,11 @@ def architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64", "arm64e": "aarch64"}.get(name, name)
 
 
+def platform_name() -> str:
+    """Returns the platform whose packages this process can load, such as x86_64-linux."""
+    return f"{architecture()}-{sys.platform}"
+
+
 def require_jit_support() -> None:
     """Checks for what generated code assumes: CPython, on x86-64 or AArch64."""
     bits, name = 8 * ctypes.sizeof(ctypes.c_void_p), sys.implementation.name
@@ -110,8 +115,12 @@ def choose_target(name: str | None) -> Target:
     return TARGETS[_choose_name(name, [target.isa.name for target in available_targets()])]
 
 
+def target_name(typed: str | None) -> str:
+    return "host" if typed is None else str(typed).strip().lower().replace("_", "-")
+
+
 def _choose_name(name: str | None, available: list[str]) -> str:
-    name = "host" if name is None else str(name).strip().lower().replace("_", "-")
+    name = target_name(name)
     if name == "host" or name in available:
         return available[0] if name == "host" else name
     with importing():

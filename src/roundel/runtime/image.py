@@ -51,16 +51,19 @@ def decode(image: bytes) -> tuple[bytes, dict[str, int], dict[str, int]]:
 class LoadedImage:
     """An image's code, which is executable for as long as this lives."""
 
-    def __init__(self, image: bytes) -> None:
-        code, imports, self._exports = decode(image)
+    def __init__(self, image: bytes, provided: Mapping[str, int] | None = None) -> None:
+        """Imports that are not `provided` are looked up in this process."""
+        code, imports, exports = decode(image)
         # A copy, unlike a mapping of the file, works on a file system that is mounted noexec.
         self._pages = mmap.mmap(-1, len(code), flags=mmap.MAP_PRIVATE)
         self._pages.write(code)
         process = ctypes.CDLL(None, use_errno=True)
         for name, offset in imports.items():
-            address = ctypes.cast(process[name], ctypes.c_void_p).value
+            if (address := (provided or {}).get(name)) is None:
+                address = ctypes.cast(process[name], ctypes.c_void_p).value
             struct.pack_into("<Q", self._pages, offset, address)
         self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
+        self.exports = {name: self._base + offset for name, offset in exports.items()}
         # On Arm, Linux synchronizes the instruction cache when a page first becomes executable.
         pages = ctypes.c_void_p(self._base), ctypes.c_size_t(len(code))
         if process.mprotect(*pages, mmap.PROT_READ | mmap.PROT_EXEC):
@@ -70,4 +73,4 @@ class LoadedImage:
             )
 
     def address(self, name: str) -> int:
-        return self._base + self._exports[name]
+        return self.exports[name]

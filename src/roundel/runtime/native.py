@@ -37,7 +37,7 @@ from roundel.runtime.shape_guards import (
 if TYPE_CHECKING:
     from roundel.runtime.partitioned import PartitionedGraph
 
-_MAX_VARIANTS = 8
+MAX_VARIANTS = 8
 #: How many sets of input shapes remember where they go, and keep any code of their own.
 _SHAPES_KEPT = 16
 
@@ -126,9 +126,9 @@ class _OtherPrograms:
                 return run
         pattern = self._pattern_of(shapes)
         if any(None in shape for shape in pattern):
-            while (number := self._tried.get(pattern, 0)) < _MAX_VARIANTS:
-                executable = self._load((pattern, number), shapes, _symbolic(pattern, shapes))
-                self._tried[pattern] = number + 1 if executable else _MAX_VARIANTS
+            while (number := self._tried.get(pattern, 0)) < MAX_VARIANTS:
+                executable = self._load((pattern, number), shapes, symbolic_shapes(pattern, shapes))
+                self._tried[pattern] = number + 1 if executable else MAX_VARIANTS
                 if executable:
                     run = self.new_runner(executable, _changed_meanwhile).run
                     self._variants.append((executable.manifest, run))
@@ -183,7 +183,7 @@ class _OtherPrograms:
             raise
 
 
-def _symbolic(pattern: _Pattern, shapes: Shapes) -> list[Shape]:
+def symbolic_shapes(pattern: _Pattern, shapes: Shapes) -> list[Shape]:
     """Returns shapes with a symbol for each size that varies, whose hint is the size at hand."""
     return [
         tuple(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -18,6 +18,10 @@ from roundel.runtime.host import LazyTarget, require_jit_support
 from roundel.runtime.lazy_graph import LazyGraph
 from roundel.runtime.native import NativeEngine
 
+if TYPE_CHECKING:
+    from roundel.formats.package.compiled import CompiledFile
+    from roundel.runtime.packaged import PackageEngine
+
 ENGINES = ("native", "reference")
 
 
@@ -31,7 +35,7 @@ class Session:
 
     def __init__(
         self,
-        source: Model | ModelFile,
+        source: "Model | ModelFile | CompiledFile",
         *,
         threads: int = 1,
         engine: str = "native",
@@ -52,14 +56,19 @@ class Session:
             raise OptionError(f"seed is {seed!r}, but must be a whole number from 0 below 2**64")
         if engine == "native":
             require_jit_support()
-        with compiling():
-            self._target = self._new_target(target, threads, bf16=bool(bf16))
-        self.engine = engine
-        self.target = self._target.name if engine == "native" else None
-        self.threads = self._target.threads if engine == "native" else 1
-        self._graph_for = partial(
-            LazyGraph, source, float_io=bool(float_io), for_compiler=engine == "native"
-        )
+        self.engine, self._float_io = engine, bool(float_io)
+        self._package: PackageEngine | None = None
+        if isinstance(source, Model | ModelFile):
+            with compiling():
+                self._target = self._new_target(target, threads, bf16=bool(bf16))
+            self.target = self._target.name if engine == "native" else None
+            self.threads = self._target.threads if engine == "native" else 1
+            self._graph_for = partial(
+                LazyGraph, source, float_io=self._float_io, for_compiler=engine == "native"
+            )
+        else:
+            self._package = _package_engine(source, engine, target, threads, bf16=bf16)
+            self.target, self.threads = self._package.instruction_set.name, self._package.threads
         self._state = state or State()
         if seed:
             self._state.seed(seed)
@@ -86,12 +95,16 @@ class Session:
 
     def _open(self, signature: str | None) -> None:
         self._signature = signature
-        lazy, state = self._graph_for(signature=signature), self._state
-        if self.engine == "native":
-            native = NativeEngine(lazy, self._target, state)
+        state = self._state
+        if self._package:
+            interface, run, runner = self._package.open(signature, state, float_io=self._float_io)
+            self._caller = Caller(interface, run, state)
+        elif self.engine == "native":
+            native = NativeEngine(self._graph_for(signature=signature), self._target, state)
             interface, runner = native.open()
             self._caller = Caller(interface, native.run, state)
         else:
+            lazy = self._graph_for(signature=signature)
             interface, runner = lazy.interface, None
             self._caller = Caller(interface, _interpreter(lazy, state), state)
         self.inputs, self.outputs = interface.inputs, interface.outputs
@@ -137,6 +150,21 @@ class Session:
     def reset(self) -> None:
         """Puts every variable back as it was before the first run."""
         self._state.reset()
+
+
+def _package_engine(
+    file: "CompiledFile", engine: str, target: str | None, threads: int, *, bf16: bool
+) -> "PackageEngine":
+    with importing():
+        from roundel.runtime.packaged import PackageEngine
+
+    if engine != "native" or bf16:
+        option = "bf16" if bf16 else "the reference engine"
+        raise OptionError(
+            f"{option} needs a model, and {file.name} is a compiled package",
+            remedy="open the model that it was compiled from",
+        )
+    return PackageEngine(file, target, threads)
 
 
 def _locked(run: Callable[..., list[Array]], state: State) -> Callable[..., list[Array]]:

@@ -13,7 +13,6 @@ from roundel.runtime import host
 from roundel.runtime.code_cache import cache as code_cache
 from roundel.runtime.library import load_library, prelink
 
-_PAUSES = {"x86_64": "llvm.x86.sse2.pause"}
 _lock = ForkSafeLock(COMPILE_WAIT_SECONDS)
 
 
@@ -30,8 +29,8 @@ def _compile_pool() -> list[bytes]:
         from roundel.lang.targets import TARGETS
         from roundel.runtime.codegen import jit, thread_pool_code
 
-    pause = _PAUSES.get(host.architecture())
-    functions = thread_pool_code.pool_functions(pause, can_yield=hasattr(os, "sched_yield"))
+    can_yield = hasattr(os, "sched_yield")
+    functions = thread_pool_code.pool_functions(host.architecture(), can_yield=can_yield)
     code = jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)
     entry = thread_pool_code.PARALLEL_FOR
     description = entry, thread_pool_code.PYTHON_IMPORTS, thread_pool_code.POOL_WORDS

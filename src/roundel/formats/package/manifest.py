@@ -9,6 +9,8 @@ from roundel.formats.content import Content
 from roundel.formats.documents import list_in, parse_fields
 
 MANIFEST_PATH = "metadata/MANIFEST"
+#: The one file of a compiled package, whose type is its suffix.
+COMPILED_NAME = "model.roundel"
 MAX_MANIFEST_BYTES = 1 << 20
 MAX_MODELS = 256
 
@@ -95,6 +97,11 @@ def parse_manifest(content: Content) -> Manifest:
     )
     if not manifest.is_wired:
         manifest = manifest._replace(models=manifest.models[:1])
+    if COMPILED_NAME in models:
+        raise UnsupportedError(
+            "the package is compiled, so it holds machine code and no graph",
+            remedy="give the model that it was compiled from; Session, run and inspect take this",
+        )
     # Between Circle and TFLite, a file's content decides.
     for name, kind in zip(manifest.models, list_in(fields, "model-types"), strict=False):
         if str(kind).strip().lower() not in ("circle", "tflite"):

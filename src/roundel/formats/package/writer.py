@@ -3,7 +3,7 @@
 import re
 import struct
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import TypeAlias
@@ -13,7 +13,14 @@ from roundel.files import UNFINISHED_PREFIX, PathLike, failing_as, replacing, wr
 from roundel.formats.content import Content
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import file_pieces
-from roundel.formats.package.manifest import MANIFEST_PATH, MAX_MODELS, Endpoint, Manifest
+from roundel.formats.package.detection import compiled_file_of
+from roundel.formats.package.manifest import (
+    COMPILED_NAME,
+    MANIFEST_PATH,
+    MAX_MODELS,
+    Endpoint,
+    Manifest,
+)
 from roundel.formats.package.members import open_folder
 from roundel.formats.package.wiring import ModelConnections
 from roundel.formats.source import ModelFile
@@ -49,7 +56,7 @@ def write_package(
         raise OptionError("only a package of several models can choose its inputs and outputs")
     files: dict[str, Sequence[Content]] = {MANIFEST_PATH: [manifest.to_json()]}
     files.update(zip(manifest.models, map(_pieces, sources), strict=True))
-    write = _write_zip if PurePath(path).suffix.lower() == ".zip" else _write_folder
+    write = _write_zip if PurePath(path).suffix.lower() == ".zip" else write_folder
     write(files, path)
 
 
@@ -89,9 +96,12 @@ def _write_zip(files: _Files, path: PathLike) -> None:
                 member.writelines(pieces)
 
 
-def _write_folder(files: _Files, path: PathLike) -> None:
+def write_folder(files: Mapping[str, Iterable[Content]], path: PathLike) -> None:
+    """Replaces nothing but a package. Compiled code never replaces models, of which it has none."""
     with failing_as(f"cannot write {path}"):
         earlier = _earlier_files(Path(path))
+    if COMPILED_NAME in files and earlier - files.keys():
+        raise FileError(f"cannot write {path}: it holds models", remedy="choose another name")
     write_files(path, files)
     for stale in (Path(path, name) for name in earlier - files.keys()):
         with suppress(OSError):
@@ -104,7 +114,7 @@ def _earlier_files(folder: Path) -> set[str]:
     """Returns the files of the package to be replaced, and refuses a folder with any others."""
     if not folder.exists():
         return set()
-    listed: set[str] = set()
+    listed = {MANIFEST_PATH, COMPILED_NAME} if compiled_file_of(str(folder)) else set()
     with suppress(RoundelError):
         listed = {MANIFEST_PATH, *open_folder(folder).manifest.models}
     paths = (path for path in folder.rglob("*") if not path.name.startswith(UNFINISHED_PREFIX))

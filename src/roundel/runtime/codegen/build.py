@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
-from roundel.compiler.entry import ENTRY, POLL, program_functions
+from roundel.compiler.entry import ENTRY, POLL, Hook, program_functions
 from roundel.compiler.prepare import PREPARE, prepare_function
 from roundel.compiler.program import Program
 from roundel.compiler.table_code import RESERVE
@@ -16,15 +16,29 @@ from roundel.runtime.clock import CLOCK_WORDS, read_clock
 from roundel.runtime.codegen import jit
 from roundel.runtime.codegen.builtin_code import builtin_function, python_call, signal_check
 from roundel.runtime.codegen.jit import compile_objects
+from roundel.runtime.codegen.linker import link_image
+from roundel.runtime.cpython_builtin import BUILTIN
 
 #: LLVM takes some tens of milliseconds over this many, against a few to set a module up.
 _STATEMENTS_PER_MODULE = 2_000
 
 
+def _portable_object(*functions: Function) -> bytes:
+    return jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)
+
+
 @cache
 def _python_binding() -> bytes:
-    functions = [signal_check(POLL), python_call(RESERVE), builtin_function(PREPARE, ENTRY)]
-    return jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)
+    builtin = builtin_function(PREPARE, ENTRY)
+    return _portable_object(signal_check(POLL), python_call(RESERVE), builtin)
+
+
+def binding_images() -> list[bytes]:
+    """Returns the Python binding for code that is linked already: the builtin and its callbacks."""
+    return [
+        link_image([_portable_object(builtin_function(PREPARE, ENTRY))], [BUILTIN]),
+        link_image([_portable_object(signal_check(POLL), python_call(RESERVE))], [POLL, RESERVE]),
+    ]
 
 
 def object_code(
@@ -45,13 +59,18 @@ def object_code(
         for reading in (step, step + 1) if step == len(program.calls) else (step,):
             read_clock(builder, table + program.manifest.table_slots + CLOCK_WORDS * reading)
 
-    functions = program_functions(program, before_step if timed else None)
+    modules = program_modules(program, before_step if timed else None)
+    sources = [partial(print_llvm, module, target.isa) for module in modules]
+    return [*compile_objects(sources, target.isa, meanwhile, optimize), _python_binding()]
+
+
+def program_modules(program: Program, before_step: Hook | None) -> list[list[Function]]:
+    """Returns all the functions of a program, in modules."""
+    functions = program_functions(program, before_step)
     functions.append(prepare_function(program))
     kernels = [function for function in functions if function.name in program.kernels]
     callers = [function for function in functions if function.name not in program.kernels]
-    modules = _split_into_modules(kernels, callers)
-    sources = [partial(print_llvm, module, target.isa) for module in modules]
-    return [*compile_objects(sources, target.isa, meanwhile, optimize), _python_binding()]
+    return _split_into_modules(kernels, callers)
 
 
 def _split_into_modules(

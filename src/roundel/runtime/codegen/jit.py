@@ -57,13 +57,16 @@ def compile_objects(
     isa: Isa,
     meanwhile: Callable[[], object] | None = None,
     optimize: bool = True,
+    *,
+    cross: bool = False,
 ) -> list[bytes]:
-    """Prints and compiles modules for this process, on as many threads as there are cores."""
-    require_jit_support()
+    """Prints and compiles modules like `compile_object`, on as many threads as there are cores."""
+    if not cross:
+        require_jit_support()
     # A fork waits for this thread, and this thread for the others.
     with compiling():
         return parallel_map(
-            lambda source: _compile(source(), isa, cross=False, optimize=optimize),
+            lambda source: _compile(source(), isa, cross=cross, optimize=optimize),
             sources,
             meanwhile,
         )

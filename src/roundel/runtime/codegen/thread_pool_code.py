@@ -21,6 +21,9 @@ PYTHON_IMPORTS = (
     "PyThread_start_new_thread",
 )
 
+STOP_WORKERS = "roundel_stop_workers"
+_PAUSES = {"x86_64": "llvm.x86.sse2.pause"}
+
 # Times are in nanoseconds.
 #: A thread takes half of what is left in a range, but no less than this.
 _MIN_CHUNK_TIME = 3_000
@@ -65,6 +68,7 @@ class _Slot(IntEnum):
     ASLEEP = 1
     LOCK = 2
     NUMBER = 3
+    STOP = 4
     CLOCK = 16
     SIZE = 32
 
@@ -72,9 +76,62 @@ class _Slot(IntEnum):
 POOL_WORDS = _Pool.SLOTS + MOST_THREADS * _Slot.SIZE
 
 
-def pool_functions(pause: str | None, *, can_yield: bool) -> list[Function]:
-    """Returns the pool's functions. `pause` names the CPU's spin-wait instruction, if any."""
-    return [_work(), _worker_main(pause, can_yield), _parallel_for(pause, can_yield)]
+class _PythonThreads:
+    """Emits calls of CPython's thread functions, which are the same on every system."""
+
+    def start(self, f: Builder, pool: Pointer, slot: Pointer) -> Value:
+        """Gives the slot a lock and starts its worker. Returns whether that succeeded."""
+        lock = f.call("PyThread_allocate_lock", _OBJECT)
+        started = f.variable(f.constant(I32, -1))
+        with f.when(lock.not_equal(0)):
+            self.wait(f, lock)
+            (slot + _Slot.LOCK).to(_OBJECT).store(lock)
+            worker = f.address_of("serve")
+            started.value = f.call("PyThread_start_new_thread", I32, worker, slot.value)
+        return started.value.not_equal(-1)
+
+    def wait(self, f: Builder, lock: Value) -> None:
+        f.call("PyThread_acquire_lock", I32, lock, f.constant(I32, 1))
+
+    def wake(self, f: Builder, lock: Value) -> None:
+        f.call_void("PyThread_release_lock", lock)
+
+
+class _LibraryThreads(_PythonThreads):
+    """Emits calls of the C library's functions, in which a lock is a semaphore."""
+
+    def start(self, f: Builder, pool: Pointer, slot: Pointer) -> Value:
+        arguments = pool.value, f.address_of("serve"), slot.value, (slot + _Slot.LOCK).value
+        return f.call("roundel_start_worker", I32, *arguments).equals(0)
+
+    def wait(self, f: Builder, lock: Value) -> None:
+        f.call_void("roundel_wait", lock)
+
+    def wake(self, f: Builder, lock: Value) -> None:
+        f.call_void("roundel_wake", lock)
+
+
+def pool_functions(architecture: str, *, can_yield: bool, in_python: bool = True) -> list[Function]:
+    """Returns the pool's functions, for this process or else for the C library."""
+    pause, system = _PAUSES.get(architecture), _PythonThreads() if in_python else _LibraryThreads()
+    shared = (
+        _work(),
+        _worker_main(pause, can_yield, system),
+        _parallel_for(pause, can_yield, system),
+    )
+    return [*shared] if in_python else [*shared, _stop_workers(system)]
+
+
+def _stop_workers(system: _PythonThreads) -> Function:
+    """Generates the function that makes an idle pool's workers return."""
+    f = Builder(STOP_WORKERS, exported=True)
+    pool = Pointer(f.parameter("pool", I64.pointer))
+    with f.loop(0, (pool + _Pool.WORKERS).load().to(INDEX)) as worker:
+        slot = _slot(pool, worker + 1)
+        (slot + _Slot.STOP).atomic_store(1)
+        system.wake(f, (slot + _Slot.LOCK).to(_OBJECT).load())
+    f.return_(0)
+    return f.function
 
 
 def _slot(pool: Pointer, number: Value | int) -> Pointer:
@@ -128,7 +185,7 @@ def _work() -> Function:
     return f.function
 
 
-def _worker_main(pause: str | None, can_yield: bool) -> Function:
+def _worker_main(pause: str | None, can_yield: bool, system: _PythonThreads) -> Function:
     """Generates a worker's main loop. It never touches the interpreter, so it may outlast it."""
     f = Builder("serve")
     slot = Pointer(f.parameter("slot", I64.pointer))
@@ -140,7 +197,7 @@ def _worker_main(pause: str | None, can_yield: bool) -> Function:
         first, end = _bounds((slot + _Slot.RANGE).atomic_load())
         return first < end
 
-    with f.while_(lambda: number > 0):
+    with f.while_(lambda: (slot + _Slot.STOP).atomic_load().equals(0)):
         with f.when(has_work()):
             f.call("work", I64, pool.value, number)
             since.value = _now(f, slot)
@@ -153,13 +210,13 @@ def _worker_main(pause: str | None, can_yield: bool) -> Function:
             with f.when(has_work()), f.when(asleep.compare_exchange(1, 0)):
                 must_wait.value = f.constant(I32, 0)
             with f.when(must_wait.value.not_equal(0)):
-                f.call("PyThread_acquire_lock", I32, lock, must_wait.value)
+                system.wait(f, lock)
             since.value = _now(f, slot)
     f.return_(0)
     return f.function
 
 
-def _parallel_for(pause: str | None, can_yield: bool) -> Function:
+def _parallel_for(pause: str | None, can_yield: bool, system: _PythonThreads) -> Function:
     """Generates the parallel-for, which runs job(table, start, stop, thread) over all rows.
 
     `site` holds the least time that this call has taken, or 0.
@@ -185,13 +242,13 @@ def _parallel_for(pause: str | None, can_yield: bool) -> Function:
         in_use.atomic_store(0)
         run_alone()
 
-    threads = minimum(minimum(threads, rows), _spawn_workers(f, pool, threads - 1) + 1)
+    threads = minimum(minimum(threads, rows), _spawn_workers(f, pool, threads - 1, system) + 1)
     for word, address in ((_Pool.JOB, job), (_Pool.TABLE, table)):
         (pool + word).to(_OBJECT).store(address)
     (pool + _Pool.ROWS_LEFT).store(rows)
     (pool + _Pool.GRAIN).atomic_store(grain)
     (pool + _Pool.MIN_ROWS).atomic_store(rows * _MIN_CHUNK_TIME // maximum(known, 1) + grain)
-    _distribute(f, pool, rows, threads)
+    _distribute(f, pool, rows, threads, system)
     own_rows = f.call("work", I64, pool.value, zero)
     worked = _now(f, _slot(pool, 0))
     with f.while_(lambda: (pool + _Pool.ROWS_LEFT).atomic_load() > 0):
@@ -208,23 +265,21 @@ def _parallel_for(pause: str | None, can_yield: bool) -> Function:
     return f.function
 
 
-def _spawn_workers(f: Builder, pool: Pointer, wanted: Value) -> Value:
+def _spawn_workers(f: Builder, pool: Pointer, wanted: Value, system: _PythonThreads) -> Value:
     """Starts workers until there are so many or the system refuses, and returns their number."""
     workers, tries = pool + _Pool.WORKERS, (pool + _Pool.WORKERS).load()
     with f.loop(tries.to(INDEX), wanted.to(INDEX)):
         number = workers.load() + 1
-        slot, lock = _slot(pool, number), f.call("PyThread_allocate_lock", _OBJECT)
-        with f.when(lock.not_equal(0)):
-            f.call("PyThread_acquire_lock", I32, lock, f.constant(I32, 1))
-            (slot + _Slot.LOCK).to(_OBJECT).store(lock)
-            (slot + _Slot.NUMBER).store(number)
-            started = f.call("PyThread_start_new_thread", I32, f.address_of("serve"), slot.value)
-            with f.when(started.not_equal(-1)):
-                workers.store(number)
+        slot = _slot(pool, number)
+        (slot + _Slot.NUMBER).store(number)
+        with f.when(system.start(f, pool, slot)):
+            workers.store(number)
     return workers.load()
 
 
-def _distribute(f: Builder, pool: Pointer, rows: Value, threads: Value) -> None:
+def _distribute(
+    f: Builder, pool: Pointer, rows: Value, threads: Value, system: _PythonThreads
+) -> None:
     """Gives each thread an equal range of the rows, and wakes those that sleep."""
     with f.loop(0, threads.to(INDEX)) as counter:
         thread = f.index(counter).to(I64)
@@ -233,7 +288,7 @@ def _distribute(f: Builder, pool: Pointer, rows: Value, threads: Value) -> None:
         (slot + _Slot.RANGE).atomic_store(threads << 2 * _ROW_BITS | first << _ROW_BITS | end)
         asleep = slot + _Slot.ASLEEP
         with f.when(asleep.atomic_load().not_equal(0)), f.when(asleep.compare_exchange(1, 0)):
-            f.call_void("PyThread_release_lock", (slot + _Slot.LOCK).to(_OBJECT).load())
+            system.wake(f, (slot + _Slot.LOCK).to(_OBJECT).load())
 
 
 def _update_backoff(f: Builder, pool: Pointer, saved: Value, now: Value) -> None:

@@ -1,0 +1,73 @@
+"""Implements `roundel.compile`, which makes a package of machine code for an application."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from roundel.api.model import AnyModel, as_path, source_of
+from roundel.deploy.package import write_compiled
+from roundel.deploy.platforms import platform_named
+from roundel.errors import OptionError
+from roundel.files import PathLike
+from roundel.formats.package.detection import MODEL_SUFFIXES
+from roundel.ir.locks import compiling
+from roundel.options import whole_number
+from roundel.progress import Progress
+from roundel.runtime.host import MOST_THREADS, choose_target, target_name
+from roundel.runtime.input_shapes import InputShapes
+
+#: Added to a model's name, this gives the package that the C library looks for beside it.
+PACKAGE_SUFFIX = ".nnpkg"
+_DEFAULT_THREADS = 1, 2, 4
+
+
+def compile(
+    model: AnyModel,
+    output: PathLike | None = None,
+    *,
+    platform: str | None = None,
+    target: str | Iterable[str] = (),
+    threads: int | Iterable[int] = (),
+    also_shapes: Iterable[InputShapes] = (),
+    progress: Progress | None = None,
+) -> Path:
+    """Writes a package of machine code and packed weights, and returns its folder.
+
+    `output` defaults to the model's path with `.nnpkg` added. `target` keeps only some of the
+    platform's instruction sets. `threads` are the numbers of threads to tune code for. Each of
+    `also_shapes` is as for `Model.with_input_shapes`, and adds code for inputs of those shapes.
+    """
+    chosen = platform_named(platform)
+    listed = target.split(",") if isinstance(target, str) else map(str, target or ())
+    names = list(map(target_name, listed))
+    targets = chosen.chosen_targets(
+        [choose_target(name).isa.name if name == "host" else name for name in names]
+    )
+    given = threads if isinstance(threads, Iterable) else [threads]
+    counts = sorted(
+        {1, *(whole_number("threads", count, 1) for count in given or _DEFAULT_THREADS)}
+    )
+    if counts[-1] > MOST_THREADS:
+        raise OptionError(f"threads is {counts[-1]}, but the limit is {MOST_THREADS}")
+    shapes = [also_shapes] if isinstance(also_shapes, str | Mapping) else list(also_shapes)
+    folder = _destination(model, output)
+    source = source_of(model)
+    with compiling():
+        write_compiled(
+            source, folder, chosen, targets, counts if chosen.has_threads else [1], shapes, progress
+        )
+    return folder
+
+
+def _destination(model: AnyModel, output: PathLike | None) -> Path:
+    if output is None:
+        if not isinstance(model, str | os.PathLike):
+            raise OptionError("the model has no file to put the package beside", remedy="name one")
+        return Path(f"{Path(as_path(model, 'a Model or the path of one'))}{PACKAGE_SUFFIX}")
+    folder = Path(as_path(output, "a path"))
+    if folder.suffix.lower() in (*MODEL_SUFFIXES, ".zip"):
+        raise OptionError(
+            f"a compiled package is a folder, so its name cannot end in {folder.suffix}",
+            remedy=f"use {folder.stem}{PACKAGE_SUFFIX}",
+        )
+    return folder

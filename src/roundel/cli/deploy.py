@@ -1,0 +1,115 @@
+"""The `compile` command makes a package of machine code, for an application to load."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from roundel.cli import options
+from roundel.cli.console import progress, say, show_json, show_table
+
+PlatformName = Annotated[
+    str | None,
+    typer.Option(
+        "--platform",
+        metavar="NAME",
+        help="x86_64-linux, aarch64-linux or aarch64-android. Default: this machine's.",
+    ),
+]
+
+
+def compile(
+    model: options.ModelPath,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FOLDER", help="The package to write. Default: MODEL.nnpkg."
+        ),
+    ] = None,
+    platform: PlatformName = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Keep only this instruction set. May be repeated. Default: all."
+        ),
+    ] = None,
+    threads: Annotated[
+        list[int] | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="Tune code for so many threads, besides 1. May be repeated. Default: 2 and 4.",
+        ),
+    ] = None,
+    also_shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SHAPES",
+            help='Add code for inputs of these shapes, as in "[-1,96,96,3]". May be repeated.',
+        ),
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Compile a model into a package of machine code.
+
+    The package has code for each instruction set of the platform, and the device picks one.
+    Session and the C library both run it.
+
+    Example: roundel compile kws.tflite -o kws --platform aarch64-linux
+    """
+    from roundel.api import deploy
+
+    with progress("Compiling") as advance:
+        folder = deploy.compile(
+            model,
+            output,
+            platform=platform,
+            target=[name for names in target or () for name in names.split(",")],
+            threads=threads or (),
+            also_shapes=also_shapes or (),
+            progress=advance,
+        )
+    show_package(str(folder), as_json)
+    if not as_json:
+        say(f"Wrote {folder}")
+
+
+def show_package(path: str, as_json: bool) -> None:
+    """Describes a compiled package, and executes none of it."""
+    from roundel.api.model import compiled_package
+    from roundel.deploy.summary import describe
+
+    file = compiled_package(path)
+    assert file
+    report = describe(file)
+    if as_json:
+        show_json(report)
+        return
+    say(path, "bold")
+    say(f"Machine code for {report['platform']}, {report['file_bytes']:,} bytes")
+    if report["signatures"]:
+        say(f"Signatures: {', '.join(report['signatures'])}")
+    say()
+    ports = [(role, port) for role in ("input", "output") for port in report[f"{role}s"]]
+    show_table(
+        ["", "Name", "Type", "Shape", ">Scale", ">Zero point"],
+        [[role, *_port_row(port)] for role, port in ports],
+    )
+    say()
+    show_table(
+        ["Target", "Threads", ">Programs", ">Code", ">Weights"],
+        [
+            [
+                *(target["name"], ", ".join(map(str, target["threads"])), target["programs"]),
+                *(f"{target[key]:,}" for key in ("code_bytes", "weight_bytes")),
+            ]
+            for target in report["targets"]
+        ],
+    )
+
+
+def _port_row(port: dict[str, Any]) -> list[object]:
+    axes = zip(port["axis_names"], port["shape"], strict=True)
+    shape = f"[{', '.join(name or str(size) for name, size in axes)}]"
+    quantization = [f"{port['scale']:.6g}", port["zero_point"]] if port["scale"] else ["", ""]
+    return [port["name"], port["dtype"], shape, *quantization]

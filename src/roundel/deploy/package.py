@@ -1,0 +1,118 @@
+"""Compiles a model into a package: a program for each graph, instruction set and thread count."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+from roundel.deploy.machine_code import program_code, support_code
+from roundel.deploy.platforms import Platform
+from roundel.deploy.records import entry_point, stored_program
+from roundel.deploy.variants import Variants
+from roundel.errors import OptionError
+from roundel.files import PathLike
+from roundel.formats.content import Content
+from roundel.formats.package.compiled import (
+    BlobWriter,
+    EntryPoint,
+    Index,
+    InstructionSet,
+    ProgramLink,
+    checksum,
+    encode,
+)
+from roundel.formats.package.manifest import COMPILED_NAME, MANIFEST_PATH, Manifest
+from roundel.formats.package.writer import write_folder
+from roundel.formats.source import ModelFile
+from roundel.ir import Model
+from roundel.lang.targets import Target
+from roundel.passes.surgery.edit import with_input_shapes
+from roundel.progress import Progress
+from roundel.runtime.codegen.thread_pool_code import POOL_WORDS
+from roundel.runtime.input_shapes import InputShapes
+from roundel.runtime.lazy_graph import LazyGraph
+
+
+def write_compiled(
+    source: Model | ModelFile,
+    folder: PathLike,
+    platform: Platform,
+    targets: Sequence[Target],
+    threads: Sequence[int],
+    also_shapes: Sequence[InputShapes] = (),
+    progress: Progress | None = None,
+) -> None:
+    """Writes each program as it is compiled, so that only one set of weights is in memory."""
+    model = source.model if isinstance(source, ModelFile) else source
+    entry_points, graphs = _entry_points(model)
+    graphs[0] = [*(_resized(model, shapes) for shapes in also_shapes), *graphs[0]]
+    content = source.content if isinstance(source, ModelFile) else b""
+
+    def pieces() -> Iterator[Content]:
+        writer = BlobWriter()
+        links: dict[str, list[ProgramLink]] = {target.isa.name: [] for target in targets}
+        jobs = list(product(targets, threads, graphs))
+        for done, (target, count, graph) in enumerate(jobs, 1):
+            for link in _add_programs(
+                writer, graph, graphs[graph], target.with_options(threads=count), platform
+            ):
+                links[target.isa.name].append(link)
+                yield from writer.drain()
+            if progress:
+                progress(done / len(jobs))
+        sets = tuple(
+            InstructionSet(
+                isa.name,
+                isa.features,
+                writer.add(support_code(isa, platform)),
+                tuple(links[isa.name]),
+            )
+            for isa in (target.isa for target in targets)
+        )
+        origin = len(content), checksum(content) if content else 0
+        writer.finish(Index(platform.name, *origin, 8 * POOL_WORDS, entry_points, sets))
+        yield from writer.drain()
+
+    manifest = Manifest((COMPILED_NAME,)).to_json()
+    write_folder({MANIFEST_PATH: [manifest], COMPILED_NAME: pieces()}, folder)
+
+
+def _entry_points(model: Model) -> tuple[tuple[EntryPoint, ...], dict[int, list[Variants]]]:
+    """Returns the main graph's entry point and the signatures', and the graphs that they run."""
+    main = LazyGraph(model, float_io=False)
+    graphs, entry_points = {0: [Variants(main)]}, []
+    for signature in model.signatures:
+        subject = LazyGraph(model, float_io=False, signature=signature.key)
+        graphs.setdefault(signature.graph, [Variants(subject)])
+        names = [tensor.name for tensor in subject.graph.outputs]
+        entry_points.append(entry_point(signature.key, signature.graph, subject, names))
+    named = next((entry.outputs for entry in entry_points if entry.graph == 0), None)
+    names = [port.name for port in named or main.interface.outputs]
+    return (entry_point("", 0, main, names), *entry_points), graphs
+
+
+def _resized(model: Model, shapes: InputShapes) -> Variants:
+    subject = LazyGraph(with_input_shapes(model, shapes), float_io=False)
+    ranks = (
+        [len(port.shape) for port in (*interface.inputs, *interface.outputs)]
+        for interface in (subject.interface, LazyGraph(model, float_io=False).interface)
+    )
+    if next(ranks) != next(ranks):
+        raise OptionError(
+            f"the shapes {shapes} change the rank of an input or an output",
+            remedy="make that model with roundel edit, and compile it",
+        )
+    return Variants(subject)
+
+
+def _add_programs(
+    writer: BlobWriter, graph: int, forms: Sequence[Variants], target: Target, platform: Platform
+) -> Iterator[ProgramLink]:
+    """`forms` are the graph with each of the shapes that were asked for, and then as declared."""
+    for number, form in enumerate(forms):
+        is_compiled = False
+        for program in form.programs(target):
+            is_compiled = True
+            record = stored_program(program, program_code(program, target.isa, platform), writer)
+            yield ProgramLink(graph, target.options.threads, writer.add(encode(record)))
+        # The shapes that were asked for may stand in for those that the model declares.
+        if not is_compiled and not 0 < number == len(forms) - 1:
+            raise form.obstacle()
