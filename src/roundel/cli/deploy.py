@@ -1,4 +1,4 @@
-"""The `compile` command makes a package of machine code, for an application to load."""
+"""The `compile` and `sdk` commands make a package of machine code, and the library that runs it."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -72,6 +72,31 @@ def compile(
     show_package(str(folder), as_json)
     if not as_json:
         say(f"Wrote {folder}")
+
+
+def sdk(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FOLDER", help="The folder to write in.")
+    ],
+    platform: PlatformName = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Build the C library that runs compiled packages.
+
+    It has ONE's nnfw API, and comes with headers, CMake and pkg-config files and an example.
+
+    Example: roundel sdk -o sdk --platform aarch64-linux
+    """
+    from roundel.deploy.platforms import platform_named
+    from roundel.deploy.sdk import write_sdk
+
+    chosen = platform_named(platform)
+    with progress("Building"):
+        files = write_sdk(output, chosen)
+    if as_json:
+        show_json({"output": str(output), "platform": chosen.name, "files": files})
+    else:
+        say(f"Wrote the C library for {chosen.name}, its headers and an example in {output}")
 
 
 def show_package(path: str, as_json: bool) -> None:

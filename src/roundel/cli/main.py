@@ -77,6 +77,7 @@ for command in (
     diff.diff,
     train.train,
     deploy.compile,
+    deploy.sdk,
     export.export,
     edit.edit,
     partition.partition,

@@ -75,6 +75,10 @@ class Toolchain:
         self._check(done)
         return folder / output
 
+    def run(self, folder: Path, command: Sequence[str]) -> None:
+        """Runs another of the toolchain's programs, such as its archiver."""
+        self._check(_run_tool(command, folder))
+
     def _check(self, done: subprocess.CompletedProcess[str]) -> None:
         if done.returncode:
             # The source that a compiler quotes, after a bar, only repeats an #error.
@@ -106,6 +110,12 @@ def _zig() -> str | None:
 
 def _no_zig(problem: str) -> UnsupportedError:
     return UnsupportedError(problem, remedy=install_hint("ziglang"))
+
+
+def require_zig(purpose: str) -> str:
+    if not (zig := _zig()):
+        raise _no_zig(f"{purpose} needs zig")
+    return zig
 
 
 def _find_program(name: str) -> str | None:
