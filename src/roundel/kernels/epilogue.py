@@ -193,7 +193,10 @@ class EpilogueWriter:
         ordered = packed.shuffle(picks)
         for offset, first, length in stores:
             address = self._address(self.epilogue.output, offset)
-            address.store(ordered.lanes_from(first, length), length, limit)
+            if limit is None:
+                isa.store_lanes(address, ordered, first, length)
+            else:
+                address.store(ordered.lanes_from(first, length), length, limit)
 
 
 def contiguous_runs(spans: Iterable[tuple[Dim, int]]) -> Iterator[list[int]]:

@@ -36,7 +36,7 @@ def print_llvm(functions: Sequence[Function], isa: Isa = PORTABLE) -> str:
     """Returns one module, whose indices are as wide as the pointers of `isa`."""
     module = _Module({function.name for function in functions})
     bodies = [
-        _FunctionPrinter(module, isa.pointer_bits).print(legalized(function, isa.expansions))
+        _FunctionPrinter(module, isa).print(legalized(function, isa.expansions))
         for function in functions
     ]
     # Without the width, LLVM splits 512-bit vectors on CPUs that prefer narrower ones.
@@ -128,8 +128,9 @@ class _Module:
 
 
 class _FunctionPrinter:
-    def __init__(self, module: _Module, pointer_bits: int) -> None:
-        self.index = INDEX._replace(bits=pointer_bits)
+    def __init__(self, module: _Module, isa: Isa) -> None:
+        self.index = INDEX._replace(bits=isa.pointer_bits)
+        self.lowest_address = isa.lowest_address
         self.module = module
         self.lines: list[str] = []
         # Only allocations in the first block are promoted to registers.
@@ -232,9 +233,12 @@ class _FunctionPrinter:
     def address(self, pointer: Value, access: Access) -> str:
         if not access.offset:
             return _bare(pointer)
-        element = self.pointee(pointer)
+        assert pointer.type.pointee is not None
+        element, size = self.pointee(pointer), pointer.type.pointee.bytes
+        # WebAssembly's loads and stores can add the offset themselves only if it does not wrap.
+        flag = "nuw " if 0 < access.offset * size <= self.lowest_address else ""
         return self.temporary(
-            f"getelementptr {element}, {self.typed(pointer)}, i64 {access.offset}"
+            f"getelementptr {flag}{element}, {self.typed(pointer)}, i64 {access.offset}"
         )
 
     def pieces(self, address: str, type: Type, length: int) -> Iterator[tuple[str, str, str, int]]:

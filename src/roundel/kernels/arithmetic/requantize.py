@@ -148,7 +148,7 @@ def float_multiply_floor(
 
 
 #: Beyond this, the constants below would overflow 64 bits.
-_MAX_FLOAT_SHIFT, _MAX_FLOAT_LEFT_SHIFT = 22, 8
+MAX_FLOAT_SHIFT, MAX_FLOAT_LEFT_SHIFT = 22, 8
 
 
 def float_requant(
@@ -167,17 +167,17 @@ def float_requant(
     With mantissa M, right shift s and D = 2**(31 + s), the two roundings are floor((x*M + C) / D)
     for one constant C when x >= 0 and another when x < 0. That is a staircase of at most 255 steps.
     A float line gives the same staircase if its error is less than the line's distance from the
-    nearest corner of any step, which `_gaps` measures.
+    nearest corner of any step, which `step_gaps` measures.
     """
     mantissa, exponent = (np.broadcast_to(part, least.shape) for part in requantizer.multiplier)
     shift, left = np.maximum(-exponent, 0), np.maximum(exponent, 0)
     zero = requantizer.zero_point + to_unsigned
     low, high = (int(bound) + to_unsigned for bound in requantizer.bounds)
-    if left.max() > _MAX_FLOAT_LEFT_SHIFT or (np.maximum(-least, greatest) << left).max() > 2**30:
+    if left.max() > MAX_FLOAT_LEFT_SHIFT or (np.maximum(-least, greatest) << left).max() > 2**30:
         return None
     ends = [np.clip(requantizer.multiplier.apply(x) + zero, low, high) for x in (least, greatest)]
     is_constant = ends[0] == ends[1]
-    if not (is_constant | (shift <= _MAX_FLOAT_SHIFT)).all():
+    if not (is_constant | (shift <= MAX_FLOAT_SHIFT)).all():
         return None
     mantissa, shift = (
         np.where(is_constant, 2**30, mantissa << left),
@@ -203,7 +203,7 @@ def float_requant(
     if low < zero:
         sides.append((constant - rounds_twice * 2**31, range(low + 1, min(zero, high) + 1)))
     for side_constant, levels in sides:
-        above, below = _gaps(mantissa, divisor, side_constant, levels)
+        above, below = step_gaps(mantissa, divisor, side_constant, levels)
         offset = (side_constant - input_offset * mantissa + (below - above) / 2) / divisor
         # The offset and the product with `slope_error` are each rounded, and so is their sum.
         error = 3 * 2.0**-24 * (np.abs(offset) + 257 * np.abs(slope_error / slope))
@@ -237,7 +237,9 @@ def cheapest_requant(
     return single_shift_requant(isa, requantizer, least, greatest, to_unsigned, accumulators)
 
 
-def _gaps(mantissa: Array, divisor: Array, constant: Array, reached: range) -> tuple[Array, Array]:
+def step_gaps(
+    mantissa: Array, divisor: Array, constant: Array, reached: range
+) -> tuple[Array, Array]:
     """Returns how near x*M + C comes to a level's multiple of D, from above and from below."""
     levels = np.arange(reached.start, max(reached.stop, reached.start + 1))[:, np.newaxis]
     above = (constant % mantissa - levels * (divisor % mantissa)) % mantissa

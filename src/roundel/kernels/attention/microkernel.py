@@ -30,6 +30,8 @@ def register_tile(isa: Isa) -> tuple[int, int]:
         return (5, 4) if isa.registers >= 32 else (4, 2)
     if isa.lanes == 1:
         return 1, 4
+    if isa.hoists_loads:
+        return 4, 2
     return (6, 4) if isa.registers >= 32 else (6, 2)
 
 

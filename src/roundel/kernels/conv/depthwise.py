@@ -97,6 +97,18 @@ def _average_parts(length: int, sizes: Sequence[int]) -> list[tuple[int, float]]
     return parts
 
 
+def _one_row_tile(target: Target, window: Window, taps: int) -> tuple[int, int, tuple[int, int]]:
+    """Returns the widest tile whose inputs and weights for one filter row all fit in registers."""
+    axis = window.column_axis
+
+    def fits(columns: int) -> bool:
+        inputs = {x * axis.stride + t * axis.dilation for x in range(columns) for t in range(taps)}
+        # The last register holds a product.
+        return columns + len(inputs) + taps + 1 <= target.isa.registers
+
+    return 1, max(filter(fits, range(1, target.isa.registers)), default=1), (1, taps)
+
+
 def _choose_tile(
     target: Target, window: Window, min_accumulators: int
 ) -> tuple[int, int, tuple[int, int]]:
@@ -108,6 +120,8 @@ def _choose_tile(
     max_taps = max(target.isa.registers // 3, 9)
     tap_columns = column_axis.taps if column_axis.taps <= max_taps else 1
     tap_rows = row_axis.taps if row_axis.taps * column_axis.taps <= max_taps else 1
+    if target.isa.hoists_loads:
+        return _one_row_tile(target, window, tap_columns)
     taps = tap_rows * tap_columns
     outputs = window.outputs_for(target.options.threads)
     height, width = (n if isinstance(n, int) else max(size_hint(n), _LEAST_HINT) for n in outputs)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from roundel.ir import Array, DType
+from roundel.kernels.arithmetic.double_requant import double_requant
 from roundel.kernels.arithmetic.formulas import clamp
 from roundel.kernels.arithmetic.requantize import (
     Requantizer,
@@ -220,9 +221,12 @@ class GemmOperands:
                 self._requantizer(self.multiplier),
                 -self.output_type.limits[0],
             )
-            if target.isa.has_fma_round_down and (
-                proved := float_requant(requantizer, least, greatest, to_unsigned)
-            ):
+            proved = None
+            if target.isa.has_fma_round_down:
+                proved = float_requant(requantizer, least, greatest, to_unsigned)
+            elif not target.isa.has_lane_shifts:
+                proved = double_requant(requantizer, least, greatest, to_unsigned)
+            if proved:
                 initial, expression = initial + proved[0], proved[1]
             else:
                 expression = single_shift_requant(

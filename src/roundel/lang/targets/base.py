@@ -27,6 +27,8 @@ class Isa:
     triple: str = ""
     #: The width of an address and of an `INDEX` in LLVM IR. C has `ptrdiff_t` for that.
     pointer_bits: int = 64
+    #: No buffer lies below this address, so adding a smaller offset to a pointer never wraps.
+    lowest_address: int = 0
     #: The extensions that the code needs, by LLVM's names.
     features: tuple[str, ...] = ()
     #: Extensions that LLVM may use, and that a CPU without them treats as no-ops.
@@ -41,6 +43,9 @@ class Isa:
     lanes: int = 1
     #: The number of registers that a kernel may fill with accumulators and operands.
     registers: int = 12
+    #: Whether a later compiler may move all of a basic block's loads before its arithmetic, as V8's
+    #: TurboFan does. Every operand in a loop's body then needs a register of its own.
+    hoists_loads: bool = False
     #: The registers that `dot` needs beyond its operands.
     dot_temporaries: int = 0
     #: The 8-bit type that `dot` wants its inputs in, or None if there is no fast `dot`.
@@ -49,6 +54,8 @@ class Isa:
     has_int16_dot: bool = False
     #: Whether a multiply can take an operand from any one lane of a vector, as NEON's do.
     has_lane_multiply: bool = False
+    #: Whether each lane of a vector can be shifted by its own number of bits.
+    has_lane_shifts: bool = True
     #: Whether loads and stores of part of a vector are single, fast instructions.
     has_masks: bool = False
     #: Whether `translate_bytes` exists.
@@ -87,7 +94,10 @@ class Isa:
         return _sum_of_products(sums, inputs, weights)
 
     def small_pair_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        """Adds to each 16-bit lane two products of unsigned and signed bytes, which must fit."""
+        """Adds to each 16-bit lane two products of bytes, which must fit.
+
+        `inputs` are from 0 to 127, and `weights` are signed.
+        """
         return _sum_of_products(sums, inputs, weights)
 
     def bfloat_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
@@ -173,6 +183,10 @@ class Isa:
         """The byte that each lane of each vector becomes, since hardware packs by 128 bits."""
         lanes = range(self.lanes)
         return [lane // 4 * 16 + vector * 4 + lane % 4 for vector in range(4) for lane in lanes]
+
+    def store_lanes(self, address: Pointer, vector: Value, first: int, length: int) -> None:
+        """Stores a run of a vector's lanes."""
+        address.store(vector.lanes_from(first, length), length)
 
     def look_up(self, table: Pointer, indices: Value) -> Value:
         """Gathers the table's entry for each lane."""

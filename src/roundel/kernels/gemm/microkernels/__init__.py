@@ -11,6 +11,7 @@ neon          SMULL, SMLAL and SADALP        SMLAL by lane              FMLA by 
 neon-dot      SDOT by lane                   SMLAL by lane              FMLA by lane
 neon-i8mm     SMMLA, or SDOT for one pixel   SMLAL by lane              FMLA by lane
               or short runs
+WebAssembly   as int16                       i32x4.dot_i16x8_s          multiply and add, or FMA
 armv7-neon    VMULL, VMLAL and VPADAL        VMLAL by lane              VMLA by lane
 """
 
