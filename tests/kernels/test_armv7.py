@@ -49,7 +49,10 @@ def test_dynamic_convolutions():
 
 
 def test_strict_floats_keep_their_subnormal_numbers():
-    case = special_values()
+    sketch = Sketch(dtype=F32)
+    tiny = sketch.given(sketch.random(F32, [5, 7]) * np.float32(1e-39))
+    layer = sketch.add("FULLY_CONNECTED", tiny, sketch.operand([6, 7], constant=True))
+    case = side_by_side([special_values(), sketch.case(layer)])
     assert_same_bits(run(case), interpret(*case))
 
 

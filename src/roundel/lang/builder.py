@@ -20,10 +20,17 @@ class Builder:
     def __init__(self, name: str, result: Type = I32, *, exported: bool = False) -> None:
         assert name.isidentifier() and name.isascii()
         self.function = Function(name, result, exported)
-        #: Whether multiplies and adds are kept from being fused.
-        self.strict = False
         self._block = self.function.body
         self._numbers = count()
+
+    @property
+    def strict(self) -> bool:
+        """Whether floats are the same bits on every target, so that no multiply-add is fused."""
+        return self.function.strict
+
+    @strict.setter
+    def strict(self, strict: bool) -> None:
+        self.function.strict = strict
 
     def finish(self) -> Function:
         """Hands the function over. Its values refer to this builder, so that breaks a cycle."""

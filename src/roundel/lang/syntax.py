@@ -73,7 +73,7 @@ class Function:
     has_masks: bool = True
     #: The CPU that LLVM schedules it for, if any.
     tuning: str = ""
-    #: Whether its floats must be the same bits on every target.
+    #: See `Builder.strict`.
     strict: bool = False
     parameters: list[Value] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)

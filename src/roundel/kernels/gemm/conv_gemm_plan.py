@@ -52,6 +52,8 @@ _CACHED_WEIGHTS = 16
 _LARGE_MATRIX_BYTES = 256 << 10
 #: A band's last gathered tile is partly idle, so bands have a multiple of this many rows.
 _GATHERED_BAND_ROWS = 3
+#: Of the 32 that Arm's scalar float unit has, so many leave the scheduler some to spare.
+_SCALAR_FLOAT_REGISTERS = 24
 
 
 def conv_gemm(
@@ -180,6 +182,9 @@ def _divides_by_channels(
 def _choose_microkernel(
     target: Target, window: Window, operands: GemmOperands, *, packed: bool
 ) -> Microkernel:
+    if operands.is_float and packed and target.options.strict and target.isa.flushes_subnormals:
+        # The arithmetic is scalar anyway, and vector accumulators would have to be taken apart.
+        return Microkernel(replace(target.isa, lanes=1, registers=_SCALAR_FLOAT_REGISTERS))
     if operands.is_float and window.image.strides[-1] == 1:
         in_pairs = (
             packed and target.options.bfloat16 and size_hint(operands.weights.shape[-1]) % 2 == 0

@@ -11,7 +11,6 @@ Its integer instructions are AArch64's under other names. Its float instructions
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from roundel.lang.legalize import Expansion, Legalizer
 from roundel.lang.shuffles import concatenate
@@ -48,9 +47,8 @@ def _in_aarch32(_: Legalizer, operation: Operation) -> Value | None:
     name, _dot, types = operation.detail.llvm.removeprefix("llvm.aarch64.neon.").partition(".")
     if name.startswith(("tbl", "tbx")):
         *parts, indices = operation.arguments
-        beyond = halves(parts.pop(0)) if name.startswith("tbx") else [None, None]
-        table = [half for part in parts for half in halves(part)]
-        return concatenate(list(map(partial(_from_table, table), halves(indices), beyond)))
+        beyond = parts.pop(0) if name.startswith("tbx") else None
+        return _from_table(parts, indices, beyond)
     if name not in _INSTRUCTIONS:
         return None
     assert operation.result is not None
@@ -58,14 +56,17 @@ def _in_aarch32(_: Legalizer, operation: Operation) -> Value | None:
     return _instruction(renamed, operation.result.type, *operation.arguments)
 
 
-def _from_table(table: Sequence[Value], indices: Value, beyond: Value | None) -> Value:
-    """Looks up eight bytes by VTBL and VTBX, which each take up to four parts of eight entries."""
-    for first in range(0, len(table), 4):
-        parts, fallback = table[first : first + 4], [] if beyond is None else [beyond]
-        name = f"arm.neon.vtb{'x' if fallback else 'l'}{len(parts)}"
-        beyond = _instruction(name, indices.type, *fallback, *parts, indices - 8 * first)
-    assert beyond is not None
-    return beyond
+def _from_table(parts: Sequence[Value], indices: Value, beyond: Value | None) -> Value:
+    """Looks up bytes by VTBL and VTBX, which each take 8 indices and a table of up to 32."""
+    found = [[], []] if beyond is None else [[half] for half in halves(beyond)]
+    for first in range(0, len(parts), 2):
+        table = [half for part in parts[first : first + 2] for half in halves(part)]
+        name = f"arm.neon.vtb{'x' if found[0] else 'l'}{len(table)}"
+        found = [
+            [_instruction(name, half.type, *so_far, *table, half)]
+            for so_far, half in zip(found, halves(indices - 16 * first), strict=True)
+        ]
+    return concatenate([*found[0], *found[1]])
 
 
 def _added(legalizer: Legalizer, operation: Operation) -> Value | None:
