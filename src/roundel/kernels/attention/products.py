@@ -10,14 +10,14 @@ from roundel.kernels.attention.blocks import FEW_QUERIES, KeyBlock, QueryBlock
 from roundel.kernels.attention.microkernel import Columns, multiply_tile, register_tile, row_tiles
 from roundel.kernels.attention.online_softmax import PRECISE, OnlineSoftmax
 from roundel.kernels.kernel import KernelBuilder
-from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, require_static
 from roundel.lang import F32, Index, Pointer, Value, Variable, minimum
-from roundel.lang.shuffles import reduce_each, transposed
+from roundel.lang.shuffles import transposed
 from roundel.lang.targets import Isa
 
 #: Yields, inside a loop, the start of each vector of one query's exponentials, and the vector.
 Exponentials = Iterator[tuple[Index, Value]]
+_PREFETCH_KEYS = 32
 
 
 class PackedKeys(NamedTuple):
@@ -88,8 +88,9 @@ def value_tiles(
 class FloatProducts(Products):
     """Reads float32 keys and values where they are, such as in a KV cache.
 
-    Keys are transposed so that each lane holds one. For the few queries of a decoding step that
-    would cost more than it saves, so they take dot products with the keys as a GEMV does.
+    Keys are transposed so that each lane holds one. The few queries of a decoding step would gain
+    nothing from storing them so, and use them straight from the registers. Both ways sum in the
+    same order, so a token's result does not depend on which others share its run.
     """
 
     #: [*head, key, depth], as are the values.
@@ -113,14 +114,14 @@ class FloatProducts(Products):
         if builder.isa.lanes == 1:
             self._multiply(queries, keys, self.keys, queries.head)
         elif self.packed_keys is None:
-            self._dot_products(queries, keys)
+            self._transpose_and_multiply(queries, keys)
         elif isinstance(total, int):
             self._pack_and_multiply(queries, keys, packed, self.packed_keys)
         else:
             with builder.when(total > FEW_QUERIES):
                 self._pack_and_multiply(queries, keys, packed, self.packed_keys)
             with builder.otherwise():
-                self._dot_products(queries, keys)
+                self._transpose_and_multiply(queries, keys)
 
     def _key_rows(self, queries: QueryBlock, first: Index, end: Index) -> list[Pointer]:
         """Returns the addresses of one vector of keys. The last before `end` pads it."""
@@ -129,18 +130,25 @@ class FloatProducts(Products):
         numbers = (minimum(first + n, end - 1) for n in range(builder.isa.lanes))
         return [start + number * builder.size(stride) for number in numbers]
 
-    def _dot_products(self, queries: QueryBlock, keys: KeyBlock) -> None:
+    def _transpose_and_multiply(self, queries: QueryBlock, keys: KeyBlock) -> None:
         builder, lanes = queries.builder, queries.builder.isa.lanes
+        ahead = builder.size(self.keys.strides[-2]) * (_PREFETCH_KEYS * F32.bytes)
         with builder.loop(0, keys.length, lanes) as first:
             rows = self._key_rows(queries, keys.start + first, keys.start + keys.length)
             with builder.loop(0, queries.length) as query:
-                sums = [builder.variable(builder.constant(F32.of(lanes), 0)) for _ in rows]
-                for column, count in builder.sweep(0, self.depth, lanes):
-                    x = builder.pointer(self.staged_queries, [query, column]).load(lanes)
-                    for total, row in zip(sums, rows, strict=True):
-                        total.value = x.muladd((row + column).load(count, lanes), total.value)
-                scores = reduce_each([total.value for total in sums], ReduceOp.SUM.combine)
-                builder.pointer(self.scores, [query, first]).store(scores)
+                zeros = builder.constant(F32.of(lanes), 0)
+                builder.pointer(self.scores, [query, first]).store(zeros)
+            for column, count in builder.sweep(0, self.depth, lanes):
+                columns = transposed([(row + column).load(count, lanes) for row in rows])
+                for row in rows:
+                    (row + column).prefetch(ahead)
+                with builder.loop(0, queries.length) as query:
+                    x = builder.pointer(self.staged_queries, [query, column])
+                    scores = builder.pointer(self.scores, [query, first])
+                    sums = scores.load(lanes)
+                    for n, vector in enumerate(columns[:count]):
+                        sums = vector.muladd((x + n).load(), sums)
+                    scores.store(sums)
 
     def _pack_and_multiply(
         self, queries: QueryBlock, keys: KeyBlock, packed: PackedKeys, into: View
