@@ -237,6 +237,7 @@ class Benchmark:
 
 
 def roundel_rates(predictor: Predictor, prompt: list[int], reply: list[int]) -> Rates:
+    predictor.clear()
     sequence = list(prompt)
     began = perf_counter()
     predictor.next_logits(sequence)

@@ -28,6 +28,7 @@ MAX_PERPLEXITY_COST = 0.005
 
 
 def roundel_seconds(predictor: Predictor, runs: Sequence[list[int]]) -> list[float]:
+    predictor.clear()
     sequence, seconds = [], []
     for run in runs:
         sequence += run

@@ -32,6 +32,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "transformers": ["transformers_speed.py"],
         "vision-operators": ["vision_operators.py"],
         "startup": ["startup.py", corpus],
+        "conversations": ["conversations.py", "--folder", folder],
         "optimizer": ["optimizer.py"],
         "memory": ["memory.py", corpus],
     }

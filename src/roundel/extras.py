@@ -22,6 +22,7 @@ EXTRAS = {
     "llm": {
         "huggingface_hub": "huggingface_hub>=0.30",
         "jinja2": "jinja2>=3.1.6",
+        "llguidance": "llguidance>=1.9",
         "ml_dtypes": "ml_dtypes>=0.5",
         "safetensors": "safetensors>=0.5",
         "tokenizers": "tokenizers>=0.22",

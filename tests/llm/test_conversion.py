@@ -236,7 +236,7 @@ def test_a_missing_package_names_its_extra(llama, monkeypatch):
 @pytest.mark.parametrize(
     ("entry", "content", "message"),
     [
-        ("roundel.language", b'{"version": 2}', "version 2.*upgrade"),
+        ("roundel.language", b'{"version": 3}', "version 3.*upgrade"),
         ("roundel.language", b'{"version": 1}', "context is missing"),
         ("roundel.language", b"\xff", "not valid JSON"),
         ("roundel.tokenizer", b"plain", "tokenizer is damaged"),

@@ -15,8 +15,8 @@ import roundel
 from roundel.cli.main import main
 from roundel.llm import chat, text
 from roundel.llm.chat import render_chat
+from roundel.llm.decoding.sampling import Sampler, SamplingSettings
 from roundel.llm.metadata import LanguageMetadata
-from roundel.llm.sampling import Sampler
 from roundel.llm.scoring import compare_text
 from roundel.llm.tokenizer import Tokenizer
 from tests.support.models.llama import END, REPLY, START, USER, byte_tokenizer, tiny_llama
@@ -200,7 +200,7 @@ def test_draws_follow_the_nucleus(temperature, top_p):
     logits[places] = np.log([0.3, 0.25, 0.2, 0.12, 0.08, 0.05])
     shares = np.exp(logits[places] / temperature)
     shares[1:] *= np.cumsum(shares)[:-1] < top_p * shares.sum()
-    sampler, draws = Sampler(temperature, top_p, 0), 2000
+    sampler, draws = Sampler(SamplingSettings(temperature, top_p=top_p), 0), 2000
     counts = np.bincount([sampler.pick(logits) for _ in range(draws)], minlength=600)
     assert counts[places][shares > 0].sum() == draws
     np.testing.assert_allclose(counts[places] / draws, shares / shares.sum(), atol=0.03)
@@ -208,7 +208,7 @@ def test_draws_follow_the_nucleus(temperature, top_p):
 
 def test_logits_that_are_not_numbers_are_reported():
     with pytest.raises(roundel.ModelError, match="logit nan"):
-        Sampler(0, None, None).pick(np.array([1, np.nan], np.float32))
+        Sampler(SamplingSettings(), None).pick(np.array([1, np.nan], np.float32))
 
 
 def log_shares(llama, window):

@@ -1,5 +1,6 @@
 """Implements `roundel.convert`, and text generation and evaluation for language models."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,13 @@ from roundel.files import PathLike
 from roundel.llm import scoring
 from roundel.llm.chat import Messages
 from roundel.llm.checkpoint import names_checkpoint
-from roundel.llm.generation import Generation, prompt_tokens
+from roundel.llm.decoding.json_schema import Schema, SchemaConstraint
+from roundel.llm.decoding.sampling import Sampler, SamplingSettings
+from roundel.llm.decoding.stop_strings import StopStrings
+from roundel.llm.decoding.tool_calls import Tools, tool_names
+from roundel.llm.generation import Generation
 from roundel.llm.predictor import Predictor
-from roundel.llm.sampling import Sampler
+from roundel.llm.prompts import prompt_tokens
 from roundel.llm.scoring import TextComparison
 from roundel.progress import Progress
 
@@ -86,18 +91,43 @@ class LanguageModel:
         system: str | None = None,
         raw: bool = False,
         max_tokens: int | None = 256,
+        stop: str | Sequence[str] | None = None,
         temperature: float | None = None,
+        top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
+        schema: Schema | None = None,
+        tools: Tools | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        speculate: bool = True,
+        **variables: object,
     ) -> Generation:
         """Returns the reply to a text or a list of messages: iterate over it, or read `text`.
 
-        `raw` continues the text as it is, without the chat template. The temperature is 0, which
-        always takes the likeliest token, or 0.8 if `top_p` or `seed` is given.
+        `raw` continues the text as it is, without the chat template. Sampling settings that are not
+        given are the checkpoint's, and `temperature=0` always takes the likeliest token. `schema`
+        is a JSON schema that the reply must fit. `tools`, `documents` and any other keywords, such
+        as `enable_thinking`, go to the chat template.
         """
-        sampler = Sampler(temperature, top_p, seed)
-        tokens = prompt_tokens(self._predictor, prompt, system, raw)
-        return Generation(self._predictor, tokens, sampler, max_tokens)
+        predictor = self._predictor
+        given = SamplingSettings(temperature, top_k, top_p, min_p, repetition_penalty)
+        sampler = Sampler(given.with_defaults(predictor.language.sampling), seed)
+        names = tool_names(tools)
+        for name, value in (("tools", tools), ("documents", documents)):
+            if value:
+                variables[name] = value
+        return Generation(
+            predictor,
+            prompt_tokens(predictor, prompt, system, raw, variables),
+            sampler,
+            max_tokens=max_tokens,
+            stop=StopStrings(stop),
+            constraint=None if schema is None else SchemaConstraint(schema, predictor.token_trie),
+            tool_names=names,
+            speculate=speculate,
+        )
 
     def perplexity(
         self,

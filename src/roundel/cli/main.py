@@ -18,7 +18,6 @@ from roundel.cli import (
     diff,
     edit,
     export,
-    generate,
     inspect,
     onecc,
     optimize,
@@ -29,6 +28,7 @@ from roundel.cli import (
     train,
 )
 from roundel.cli.console import show_error, warn
+from roundel.cli.language import chat, generate
 from roundel.errors import RoundelError
 
 _FAILURE = 1
@@ -70,6 +70,7 @@ for command in (
     inspect.inspect,
     run.run,
     generate.generate,
+    chat.chat,
     bench.bench,
     convert.convert,
     optimize.optimize,

@@ -1,6 +1,7 @@
 """Holds the variables that a session keeps between runs, such as RNN state or a KV cache."""
 
 import mmap
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias
 
@@ -24,6 +25,11 @@ class _Buffer(NamedTuple):
     initial: Array | int
 
 
+def variable_key(name: str, container: str = "") -> str:
+    """Returns the key of a resource variable."""
+    return repr((container, name))
+
+
 def _filled(size: int, initial: Array | int) -> Array:
     """Large zeroed buffers are mapped lazily, so a KV cache takes memory only as it fills."""
     if isinstance(initial, int) and not initial and size >= _LAZY_FROM_BYTES:
@@ -37,6 +43,9 @@ class State:
     def __init__(self, fork_wait_seconds: float = RUN_WAIT_SECONDS) -> None:
         self._buffers: dict[str, _Buffer] = {}
         self._lock = ForkSafeLock(fork_wait_seconds)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._buffers
 
     def locked(self) -> AbstractContextManager[object]:
         """Returns the lock to hold during a run that may touch a variable."""
@@ -66,9 +75,10 @@ class State:
                 current[:] = initial
             self._lock.was_abandoned = False
 
-    def saved(self) -> Saved:
+    def saved(self, keys: Iterable[str] | None = None) -> Saved:
+        """Returns copies of some variables, or of all."""
         with self.locked():
-            buffers = self._buffers.copy()
+            buffers = self._buffers.copy() if keys is None else {k: self._buffers[k] for k in keys}
             return {key: (now.copy(), initial) for key, (now, initial) in buffers.items()}
 
     def restore(self, saved: Saved) -> None:

@@ -4,13 +4,17 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from roundel.errors import InputError, ModelError, RoundelError
+from roundel.errors import InputError, ModelError, OptionError, RoundelError, nearest_hint
 from roundel.extras import require
 from roundel.llm.metadata import LanguageMetadata
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -18,12 +22,39 @@ Messages = Sequence[Mapping[str, Any]]
 MAX_STEPS = 5_000_000
 
 
-def render_chat(language: LanguageMetadata, messages: Messages, *, opens_reply: bool = True) -> str:
+def render_chat(
+    language: LanguageMetadata,
+    messages: Messages,
+    variables: Mapping[str, object] | None = None,
+    *,
+    opens_reply: bool = True,
+) -> str:
     """Returns the text up to where the reply begins.
 
-    Templates get the settings that `transformers` gives them.
+    Templates get the settings that `transformers` gives them. `variables` are the caller's, such as
+    `tools`. One that the template never reads is refused, since it would silently do nothing.
     """
+    variables = variables or {}
+    source = language.tool_template if "tools" in variables else ""
+    fixed = {"messages": messages, "add_generation_prompt": opens_reply}
+    defaults = {"tools": None, "documents": None, **language.special_tokens}
+    try:
+        template, names = _compiled(source or language.chat_template)
+        _expect_read(variables, names - fixed.keys())
+        with _limited_steps():
+            return template.render({**defaults, **variables, **fixed})
+    except RoundelError:
+        raise
+    # A template can raise whatever Python's operators can.
+    except Exception as error:
+        raise _faulty(f"fails: {error!s:.200}") from error
+
+
+@lru_cache(maxsize=8)
+def _compiled(source: str) -> tuple["Template", frozenset[str]]:
+    """Returns a template, and the variables that it reads."""
     require("a chat template", "jinja2")
+    from jinja2.meta import find_undeclared_variables
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     environment = ImmutableSandboxedEnvironment(
@@ -31,16 +62,20 @@ def render_chat(language: LanguageMetadata, messages: Messages, *, opens_reply: 
     )
     environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
     environment.filters["tojson"] = _to_json
-    variables = {"messages": messages, "add_generation_prompt": opens_reply, "tools": None}
-    try:
-        template = environment.from_string(_without_training_marks(language.chat_template))
-        with _limited_steps():
-            return template.render(language.special_tokens | variables)
-    except RoundelError:
-        raise
-    # A template can raise whatever Python's operators can.
-    except Exception as error:
-        raise _faulty(f"fails: {error!s:.200}") from error
+    parsed = environment.parse(_without_training_marks(source))
+    return environment.from_string(parsed), frozenset(find_undeclared_variables(parsed))
+
+
+def _expect_read(variables: Iterable[str], read: Collection[str]) -> None:
+    for name in variables:
+        if name in ("tools", "documents") and name not in read:
+            raise OptionError(f"the model's chat template has no place for {name}")
+        if name not in read:
+            raise OptionError(
+                f"{name!r:.60} is neither an option nor a variable of the model's chat template",
+                remedy=nearest_hint(name, read)
+                or f"its variables are: {', '.join(sorted(read)) or 'none':.200}",
+            )
 
 
 def text_after_reply(language: LanguageMetadata) -> str:

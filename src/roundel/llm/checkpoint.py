@@ -20,13 +20,16 @@ from roundel.llm.settings import JsonSettings
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     _INDEX,
 ]
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")

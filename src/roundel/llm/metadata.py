@@ -6,12 +6,13 @@
 import json
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
-from roundel.errors import FileError, ModelError, UnsupportedError
+from roundel.errors import FileError, ModelError, OptionError, UnsupportedError
+from roundel.llm.decoding.sampling import SamplingSettings
 from roundel.llm.settings import JsonSettings
 
-VERSION = 1
+VERSION = 2
 SETTINGS_ENTRY = "roundel.language"
 TOKENIZER_ENTRY = "roundel.tokenizer"
 MAX_TOKENIZER_BYTES = 128 << 20
@@ -29,6 +30,12 @@ class LanguageMetadata:
     special_tokens: dict[str, str]
     #: A `tokenizer.json`, compressed.
     packed_tokenizer: bytes = field(repr=False)
+    #: The checkpoint's own settings, which are the defaults for a reply.
+    sampling: SamplingSettings = field(default_factory=SamplingSettings)
+    #: The template for a conversation with tools, if that has one of its own.
+    tool_template: str = ""
+    #: The variables that sum up all the tokens so far, and so cannot be rewound as a KV cache can.
+    recurrent_state: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, entries: Entries) -> "LanguageMetadata":
@@ -45,12 +52,18 @@ class LanguageMetadata:
                 remedy="upgrade Roundel",
             )
         special = settings.section("special_tokens")
+        recurrent = settings.get("recurrent_state", [])
+        if not isinstance(recurrent, list) or not all(isinstance(name, str) for name in recurrent):
+            settings.reject("recurrent_state", "a list of names")
         return cls(
             settings.count("context"),
             tuple(settings.tokens("stop_tokens")),
             settings.text("chat_template", ""),
             {name: special.text(name) for name in special.entries},
             named[TOKENIZER_ENTRY],
+            read_sampling(settings.section("sampling")),
+            settings.text("tool_template", ""),
+            tuple(recurrent),
         )
 
     @property
@@ -61,6 +74,9 @@ class LanguageMetadata:
             "stop_tokens": self.stop_tokens,
             "chat_template": self.chat_template or None,
             "special_tokens": self.special_tokens,
+            "sampling": self.sampling.given,
+            "tool_template": self.tool_template or None,
+            "recurrent_state": self.recurrent_state,
         }
         text = json.dumps(settings).encode()
         return (SETTINGS_ENTRY, text), (TOKENIZER_ENTRY, self.packed_tokenizer)
@@ -77,6 +93,13 @@ class LanguageMetadata:
                 f"or over the limit of {MAX_TOKENIZER_BYTES >> 20} MiB"
             )
         return text
+
+
+def read_sampling(settings: JsonSettings) -> SamplingSettings:
+    try:
+        return SamplingSettings(*(settings.get(entry.name) for entry in fields(SamplingSettings)))
+    except OptionError as error:
+        raise ModelError(f"{settings.name}: {error}") from error
 
 
 def pack_tokenizer(text: str) -> bytes:

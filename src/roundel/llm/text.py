@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,12 @@ def model_inputs(tokens: Sequence[int], start: int, wanted: Iterable[int]) -> li
 
 def read_text(path: PathLike) -> str:
     with reading(path) as file:
-        content = file.read(MAX_TEXT_BYTES + 1)
+        return text_in(file, path)
+
+
+def text_in(file: BinaryIO, path: object) -> str:
+    """Reads UTF-8 text. `path` names it in errors."""
+    content = file.read(MAX_TEXT_BYTES + 1)
     if len(content) > MAX_TEXT_BYTES:
         raise FileError(
             f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB", remedy="give a part of it"

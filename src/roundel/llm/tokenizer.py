@@ -13,10 +13,15 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CHARACTER = 4
 
 
-def _check_token_ids(vocabulary: object) -> None:
-    """The library makes room for every token up to the highest."""
-    if isinstance(vocabulary, dict) and max(vocabulary.values(), default=0) >= MAX_TOKENS:
+def vocabulary_size(definition: dict[str, Any]) -> int:
+    """Returns one more than the highest token of a `tokenizer.json`, and checks its limit."""
+    vocabulary = definition["model"]["vocab"]
+    tokens = [token["id"] for token in definition.get("added_tokens") or ()]
+    tokens += vocabulary.values() if isinstance(vocabulary, dict) else [len(vocabulary) - 1]
+    # The library makes room for every token up to the highest.
+    if (highest := int(max(tokens, default=-1))) >= MAX_TOKENS:
         raise ValueError(f"a token's number passes the limit of {MAX_TOKENS:,}")
+    return highest + 1
 
 
 class Tokenizer:
@@ -28,7 +33,8 @@ class Tokenizer:
 
         try:
             entries = json.loads(definition)
-            _check_token_ids(entries["model"]["vocab"])
+            #: One more than the highest token.
+            self.size = vocabulary_size(entries)
             self._added = [str(token["content"]) for token in entries.get("added_tokens") or ()]
             loaded: Any = tokenizers.Tokenizer.from_str(definition)
             if hasattr(loaded, "compile"):
@@ -45,6 +51,11 @@ class Tokenizer:
     def token(self, piece: str) -> int | None:
         number: int | None = self._loaded.token_to_id(piece)
         return number
+
+    def special_token(self, piece: str) -> int | None:
+        """The token that is spelled so, if decoding leaves it out."""
+        token = self.token(piece) if piece in self._added else None
+        return None if token is None or self.decode([token]) else token
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Returns a text's tokens.
@@ -86,8 +97,7 @@ class StreamingDetokenizer:
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
         self._decode = tokenizer.decode
         #: Tokens whose text has been emitted. Some decoders drop a space at the very start, so the
-        #: next
-        #: tokens are decoded behind these.
+        #: next tokens are decoded behind these.
         self._emitted = list(before[-1:])
         for token in reversed(before[-_LONGEST_CHARACTER:-1]):
             if self._decode(self._emitted).startswith(_UNFINISHED):

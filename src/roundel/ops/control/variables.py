@@ -6,6 +6,7 @@ Linking replaces each handle in the file by the variable itself.
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.guards import must_equal
+from roundel.ir.state import variable_key
 from roundel.ops.core.checks import MOVABLE_TYPES
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 from roundel.ops.core.traits import Support
@@ -25,7 +26,7 @@ class VarHandle(Operator):
     @property
     def key(self) -> str:
         """The name that identifies the variable in every graph."""
-        return repr((self.container, self.shared_name or self.output.name))
+        return variable_key(self.shared_name or self.output.name, self.container)
 
     def check(self) -> None:
         raise UnsupportedError("whose handle is passed on, not just read and assigned")

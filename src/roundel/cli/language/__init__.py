@@ -1,0 +1,1 @@
+"""Holds the commands that generate text with a language model."""

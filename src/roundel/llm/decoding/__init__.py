@@ -1,0 +1,1 @@
+"""Holds the parts of the decoding loop, which `generation.py` and `predictor.py` put together."""
