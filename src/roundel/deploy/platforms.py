@@ -13,7 +13,8 @@ from roundel.runtime.host import platform_name
 @dataclass(frozen=True)
 class Platform:
     name: str
-    #: LLVM's triple, which sets the calling convention and the reserved registers.
+    #: LLVM's triple, which sets the calling convention and the reserved registers. LLVM sees
+    #: the system and the ABI only if it has all four parts.
     triple: str
     #: Its instruction sets, the fastest first. The last runs on every CPU of the platform.
     targets: tuple[Target, ...]
@@ -54,7 +55,7 @@ PLATFORMS = {
         # Zig has no headers for Android, so the library is compiled with musl's: see `sdk`.
         Platform(
             "aarch64-android",
-            "aarch64-linux-android",
+            "aarch64-unknown-linux-android",
             _ARM,
             "aarch64-linux-musl",
             ("-ffixed-x18", "-D__ANDROID__", "-D__errno_location=__errno"),
