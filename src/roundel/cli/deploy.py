@@ -13,7 +13,7 @@ PlatformName = Annotated[
     typer.Option(
         "--platform",
         metavar="NAME",
-        help="x86_64-linux, aarch64-linux or aarch64-android. Default: this machine's.",
+        help="x86_64-linux, aarch64-linux, armv7-linux or aarch64-android. Default: this machine's.",
     ),
 ]
 
@@ -79,6 +79,12 @@ def sdk(
         Path, typer.Option("--output", "-o", metavar="FOLDER", help="The folder to write in.")
     ],
     platform: PlatformName = None,
+    float_abi: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="For armv7-linux: hard, or softfp as on Tizen. Default: hard."
+        ),
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Build the C library that runs compiled packages.
@@ -90,7 +96,7 @@ def sdk(
     from roundel.deploy.platforms import platform_named
     from roundel.deploy.sdk import write_sdk
 
-    chosen = platform_named(platform)
+    chosen = platform_named(platform).with_float_abi(float_abi)
     with progress("Building"):
         files = write_sdk(output, chosen)
     if as_json:

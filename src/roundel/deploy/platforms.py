@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from roundel.errors import OptionError, nearest_hint
 from roundel.lang.targets import TARGETS, Target
+from roundel.lang.targets.armv7 import ARMV7_NEON
+from roundel.options import one_of
 from roundel.runtime.codegen.linker import link_image
 from roundel.runtime.host import platform_name
 
@@ -24,10 +26,26 @@ class Platform:
     #: Joins object files into the code that a package stores, given the names to export.
     link: Callable[[Sequence[bytes], Iterable[str]], bytes] = link_image
     has_threads: bool = True
+    #: What Zig needs beyond `c_flags`, in its own names.
+    zig_flags: tuple[str, ...] = ()
 
     @property
     def architecture(self) -> str:
         return self.name.partition("-")[0]
+
+    def with_float_abi(self, name: str | None) -> "Platform":
+        """Returns the platform with its C library built for a calling convention of 32-bit Arm.
+
+        Generated code passes no floats to functions, so packages are the same for both.
+        """
+        if name is None:
+            return self
+        if self.architecture != "armv7":
+            raise OptionError(
+                f"{self.name} has only one float ABI", remedy="that option is for armv7-linux"
+            )
+        abi = one_of("the float ABI", name, list(_ARMV7_SYSTEMS))
+        return replace(self, zig_target=_ARMV7_SYSTEMS[abi])
 
     def chosen_targets(self, names: Sequence[str]) -> list[Target]:
         """Returns the named instruction sets, the fastest first, or all if none is named."""
@@ -46,12 +64,23 @@ def _targets(*names: str) -> tuple[Target, ...]:
 
 _X86 = _targets("avx512-vnni", "avx512", "avx2-vnni", "avx2", "portable")
 _ARM = _targets("neon-i8mm", "neon-dot", "neon")
+_ARMV7_SYSTEMS = {"hard": "arm-linux-gnueabihf.2.17", "softfp": "arm-linux-gnueabi.2.17"}
 
 PLATFORMS = {
     platform.name: platform
     for platform in (
         Platform("x86_64-linux", "x86_64-linux-gnu", _X86, "x86_64-linux-gnu.2.17"),
         Platform("aarch64-linux", "aarch64-linux-gnu", _ARM, "aarch64-linux-gnu.2.17"),
+        Platform(
+            "armv7-linux",
+            ARMV7_NEON.triple,
+            _targets(ARMV7_NEON.name),
+            _ARMV7_SYSTEMS["hard"],
+            # Otherwise `stat` fails on a file system whose inode numbers have 64 bits.
+            ("-D_FILE_OFFSET_BITS=64",),
+            # The library itself does without NEON, so that it can say when a CPU has none.
+            zig_flags=("-mcpu=generic+v7a+vfp3d16-neon-d32",),
+        ),
         # Zig has no headers for Android, so the library is compiled with musl's: see `sdk`.
         Platform(
             "aarch64-android",

@@ -44,7 +44,7 @@ def source_arguments(platform: Platform) -> list[str]:
 def _build(scratch: Path, platform: Platform) -> tuple[bytes, bytes]:
     """Returns the shared library and the static one."""
     zig = require_zig("building the C library")
-    command = zig, "cc", "-target", platform.zig_target
+    command = zig, "cc", "-target", platform.zig_target, *platform.zig_flags
     compiler = Toolchain("zig", command, (Linker(command, ("-lm", "-lpthread")),))
     # Given several sources, Zig merges their objects.
     compiler.run(scratch, [*command, *_FLAGS, *source_arguments(platform), "-c", "-o", "nnfw.o"])

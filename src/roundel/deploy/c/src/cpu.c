@@ -45,8 +45,12 @@ static const struct {
   const char *name;
   unsigned entry, bit;
 } FEATURES[] = {
+#if defined(__arm__)
+    {"neon", AT_HWCAP, 12},
+#else
     {"dotprod", AT_HWCAP, 20},
     {"i8mm", AT_HWCAP2, 13},
+#endif
 };
 
 static bool has_feature(size_t i) { return getauxval(FEATURES[i].entry) >> FEATURES[i].bit & 1; }
