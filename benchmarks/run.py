@@ -28,6 +28,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "targets": ["targets.py", corpus],
         "arm": ["instructions.py", corpus],
         "microcontrollers": ["microcontrollers.py", corpus],
+        "web": ["web.py", corpus, "--folder", folder],
         "quantization": ["quantization.py", corpus],
         "transformers": ["transformers_speed.py"],
         "vision-operators": ["vision_operators.py"],

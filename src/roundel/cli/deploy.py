@@ -13,7 +13,8 @@ PlatformName = Annotated[
     typer.Option(
         "--platform",
         metavar="NAME",
-        help="x86_64-linux, aarch64-linux, armv7-linux or aarch64-android. Default: this machine's.",
+        help="x86_64-linux, aarch64-linux, armv7-linux, aarch64-android or wasm32. "
+        "Default: this machine's.",
     ),
 ]
 
@@ -53,7 +54,7 @@ def compile(
     """Compile a model into a package of machine code.
 
     The package has code for each instruction set of the platform, and the device picks one.
-    Session and the C library both run it.
+    Session and the C library both run it, and for wasm32 a JavaScript module does.
 
     Example: roundel compile kws.tflite -o kws --platform aarch64-linux
     """
@@ -90,6 +91,7 @@ def sdk(
     """Build the C library that runs compiled packages.
 
     It has ONE's nnfw API, and comes with headers, CMake and pkg-config files and an example.
+    For wasm32 this writes a JavaScript module instead, for Node and browsers.
 
     Example: roundel sdk -o sdk --platform aarch64-linux
     """
@@ -101,8 +103,10 @@ def sdk(
         files = write_sdk(output, chosen)
     if as_json:
         show_json({"output": str(output), "platform": chosen.name, "files": files})
-    else:
+    elif chosen.has_c_library:
         say(f"Wrote the C library for {chosen.name}, its headers and an example in {output}")
+    else:
+        say(f"Wrote the JavaScript module in {output}; import {output / 'roundel.js'}")
 
 
 def show_package(path: str, as_json: bool) -> None:

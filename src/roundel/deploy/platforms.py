@@ -4,9 +4,11 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from roundel.deploy.wasm_linker import link_module
 from roundel.errors import OptionError, nearest_hint
 from roundel.lang.targets import TARGETS, Target
 from roundel.lang.targets.armv7 import ARMV7_NEON
+from roundel.lang.targets.wasm import RELAXED_SIMD, SIMD128
 from roundel.options import one_of
 from roundel.runtime.codegen.linker import link_image
 from roundel.runtime.host import platform_name
@@ -47,6 +49,11 @@ class Platform:
         abi = one_of("the float ABI", name, list(_ARMV7_SYSTEMS))
         return replace(self, zig_target=_ARMV7_SYSTEMS[abi])
 
+    @property
+    def has_c_library(self) -> bool:
+        """Whether C runs its packages. Otherwise a JavaScript module does."""
+        return bool(self.zig_target)
+
     def chosen_targets(self, names: Sequence[str]) -> list[Target]:
         """Returns the named instruction sets, the fastest first, or all if none is named."""
         known = [target.isa.name for target in self.targets]
@@ -65,6 +72,7 @@ def _targets(*names: str) -> tuple[Target, ...]:
 _X86 = _targets("avx512-vnni", "avx512", "avx2-vnni", "avx2", "portable")
 _ARM = _targets("neon-i8mm", "neon-dot", "neon")
 _ARMV7_SYSTEMS = {"hard": "arm-linux-gnueabihf.2.17", "softfp": "arm-linux-gnueabi.2.17"}
+_WASM = Target(RELAXED_SIMD), Target(SIMD128)
 
 PLATFORMS = {
     platform.name: platform
@@ -89,6 +97,7 @@ PLATFORMS = {
             "aarch64-linux-musl",
             ("-ffixed-x18", "-D__ANDROID__", "-D__errno_location=__errno"),
         ),
+        Platform("wasm32", SIMD128.triple, _WASM, "", link=link_module, has_threads=False),
     )
 }
 

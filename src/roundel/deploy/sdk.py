@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from roundel.deploy.platforms import Platform
+from roundel.deploy.web_sdk import write_module
 from roundel.files import PathLike, write_files
 from roundel.firmware.verify.toolchains import Linker, Toolchain, require_zig
 
@@ -18,6 +19,8 @@ _ANDROID_PAGE_BYTES = 16384
 
 def write_sdk(folder: PathLike, platform: Platform) -> list[str]:
     """Writes all the files or none, and returns their paths within the folder."""
+    if not platform.has_c_library:
+        return write_module(folder)
     with TemporaryDirectory() as scratch:
         shared, static = _build(Path(scratch), platform)
     files = {
