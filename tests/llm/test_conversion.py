@@ -135,12 +135,12 @@ def test_settings_are_found_wherever_checkpoints_keep_them(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported.*llama, mistral"),
+        ({"model_type": "mamba"}, "architecture 'mamba' is not supported.*llama, mistral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"model_type": None}, "model_type is missing"),
-        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ({"rope_scaling": {"type": "yarn"}}, "scaling 'yarn' is not supported"),
+        ({"rope_scaling": {"type": "axial"}}, "scaling 'axial' is not supported"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"hidden_size": "64"}, "hidden_size is '64', but must be a whole number"),
         ({"num_key_value_heads": 3}, "a divisor of the 4"),

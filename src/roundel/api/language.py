@@ -31,22 +31,36 @@ def convert(
     weights: bool = False,
     context: int | None = None,
     seed: int = 0,
+    to: str | None = None,
+    kv_cache: str | None = None,
+    progress: Progress | None = None,
 ) -> Model:
     """Returns the model in a file, in a checkpoint's folder or on the Hugging Face hub.
 
     The model is also saved to `output`, if that is given. `context` is a language model's context
     length in tokens. `weights` is as for `Model.save`, and `seed` as for `load`.
+
+    With `to`, which is "q4_0" or "q8_0", a language model is quantized as it is read, so that its
+    float weights are never in memory together. `kv_cache` is then as for `quantize`.
     """
     name = as_path(model, "a path, or a name on the hub")
     if names_checkpoint(name):
         from roundel.llm.conversion import convert_checkpoint
 
-        converted = Model(convert_checkpoint(name, context))
+        converted = Model(
+            convert_checkpoint(name, context, to=to, kv_cache=kv_cache, progress=progress)
+        )
     else:
         converted = load(name, seed=seed)
         if context is not None:
             raise OptionError(
                 f"a context is set when a checkpoint is converted, and {name} is none"
+            )
+        if to is not None or kv_cache is not None:
+            raise OptionError(
+                f"only a language model's checkpoint is quantized as it is converted, "
+                f"and {name} is none",
+                remedy="use roundel quantize",
             )
     if output is not None:
         if not weights:

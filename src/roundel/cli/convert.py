@@ -1,6 +1,7 @@
 """The `convert` command writes a model, or a language model's checkpoint, in another format."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -42,13 +43,21 @@ def convert(
             help="A language model's context length in tokens. Default: its own, up to 8192.",
         ),
     ] = None,
+    to: Annotated[
+        str | None,
+        options.option("--to", "TYPE", "Quantize a language model as it is read: q4_0 or q8_0."),
+    ] = None,
+    kv_cache: Annotated[
+        str | None,
+        options.option("--kv-cache", "TYPE", "For a quantized one: int8 (the default) or float32."),
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model in another format.
 
     Example: roundel convert kws.tflite kws.circle
 
-    Example: roundel convert HuggingFaceTB/SmolLM2-135M-Instruct smol.circle
+    Example: roundel convert HuggingFaceTB/SmolLM2-135M-Instruct smol.circle --to q4_0
     """
     if output and output_option:
         raise typer.BadParameter("give OUTPUT or -o, but not both")
@@ -59,9 +68,19 @@ def convert(
     from roundel.api import language
     from roundel.llm import hub
 
-    # A download shows a bar of its own.
-    with nullcontext() if hub.is_name(model) else progress("Reading"):
-        converted = language.convert(model, context=context, seed=seed)
+    with ExitStack() as shown:
+        bar = cache(lambda: shown.enter_context(progress("Converting")))
+        # A download shows a bar of its own, so this one then waits for the first report.
+        if not hub.is_name(model):
+            bar()
+        converted = language.convert(
+            model,
+            context=context,
+            seed=seed,
+            to=to,
+            kv_cache=kv_cache,
+            progress=lambda done: bar()(done),
+        )
     with progress("Writing"):
         converted.save(output, weights=weights)
     show_written(output, as_json)

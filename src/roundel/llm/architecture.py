@@ -1,185 +1,179 @@
-"""Reads a decoder's hyperparameters from a checkpoint's `config.json`."""
+"""Reads a decoder's hyperparameters from a `config.json`, by its entry in the table of families."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from roundel.errors import ModelError, OptionError, UnsupportedError
-from roundel.ir import Array
+from roundel.errors import OptionError, UnsupportedError
+from roundel.llm.models.family import CONVOLUTION, SLIDING, Family
+from roundel.llm.models.rope import Rope, context_lengths, read_rope
+from roundel.llm.models.table import family_of
 from roundel.llm.settings import JsonSettings
 from roundel.options import whole_number
 
 DEFAULT_CONTEXT = 8192
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 4096
-#: Unless a Qwen says otherwise, its first layers have no sliding window.
-_QWEN_FULL_LAYERS = 28
-#: The model types, each with what `transformers` assumes for entries that a file leaves out.
-FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096},
-    "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
-    "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
+#: The activations by their names in `transformers`.
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
 }
+#: Settings that would change the arithmetic, each with the one value that is implemented.
+_FIXED_SETTINGS: dict[str, Any] = {
+    "add_cross_attention": False,
+    "attn_logit_softcapping": None,
+    "is_causal": True,
+    "per_layer_config": {},
+    "rope_interleaved": False,
+    "use_bidirectional_attention": False,
+}
+
+
+class AttentionLayer(NamedTuple):
+    #: With a sliding window, how many tokens a token sees, itself included.
+    window: int | None
+    rope: Rope | None
+    #: The factor of the scores.
+    scale: float
+
+
+class ConvolutionLayer(NamedTuple):
+    """A layer that mixes tokens by a short causal convolution instead of attention."""
+
+    taps: int
 
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
+    family: Family
     vocabulary: int
     hidden_size: int
-    intermediate_size: int
-    layers: int
+    mlp_size: int
+    layers: tuple[AttentionLayer | ConvolutionLayer, ...]
     heads: int
     kv_heads: int
     head_size: int
     context: int
-    #: For each layer with a sliding window, how many tokens a token sees, itself included.
-    windows: tuple[int | None, ...]
+    #: The model's `max_position_embeddings`.
+    declared_context: int
     epsilon: float
-    #: The RoPE frequencies in radians per position, one for each pair of values in a head.
-    frequencies: Array
-    #: The projections that have a bias, such as `q_proj`.
+    #: One of silu, relu, gelu and gelu_tanh.
+    activation: str
+    #: The fields of `TensorNames` whose modules have a bias.
     biased: frozenset[str]
-    #: Whether each head's queries and keys pass through an RMS norm (QK norm).
-    normalizes_heads: bool
     ties_embeddings: bool
+    #: If there is one, the logits are cap * tanh(logits / cap).
+    logit_cap: float | None
 
 
 def read_architecture(config: JsonSettings, context: int | None = None) -> Architecture:
     """Refuses whatever would make the graph compute something other than the checkpoint means."""
-    family = _family(config)
-    config = JsonSettings(config.name, FAMILIES[family] | dict(config.entries))
-    _refuse_options(config)
-    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", heads)
-    if heads % kv_heads:
-        config.reject("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    head_size = config.count("head_dim", max(hidden_size // heads, 1))
-    if head_size % 2 or head_size > MAX_HEAD_SIZE:
-        raise ModelError(
-            f"{config.name}: a head has {head_size} values, "
-            f"but rotary positions need an even number up to {MAX_HEAD_SIZE}"
-        )
-    if config.count("num_hidden_layers") > MAX_LAYERS:
-        config.reject("num_hidden_layers", f"at most {MAX_LAYERS}")
-    return Architecture(
-        vocabulary=config.count("vocab_size"),
-        hidden_size=hidden_size,
-        intermediate_size=config.count("intermediate_size"),
-        layers=config.count("num_hidden_layers"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        context=_context(config, context),
-        windows=_windows(config, family),
-        epsilon=config.positive("rms_norm_eps", 1e-6),
-        frequencies=_frequencies(config, head_size),
-        biased=_biased(config, family),
-        normalizes_heads=family == "qwen3",
-        ties_embeddings=config.flag("tie_word_embeddings"),
-    )
+    family, config = family_of(config)
 
+    def key(usual: str) -> str:
+        return family.key(config, usual)
 
-def _family(config: JsonSettings) -> str:
-    family = config.text("model_type")
-    classes = config.get("architectures", [])
-    if not isinstance(classes, list):
-        config.reject("architectures", "a list")
-    causal = all(str(name).lower() == f"{family}forcausallm" for name in classes)
-    if family not in FAMILIES or not causal:
-        named = f" ({classes[0]!s:.60})" if classes else ""
-        raise UnsupportedError(
-            f"the architecture {family!r:.40}{named} is not supported",
-            remedy=f"Roundel converts causal language models of the types {', '.join(FAMILIES)}, "
-            "and reads other networks from ONNX",
-        )
-    return family
-
-
-def _refuse_options(config: JsonSettings) -> None:
     if config.get("quantization_config"):
         raise UnsupportedError(
             "the checkpoint is already quantized",
-            remedy="convert the float one, then use roundel quantize",
+            remedy="convert the float one, with --to q4_0 or q8_0",
         )
-    allowed = {
-        "hidden_act": ("silu", "swish"),
-        "partial_rotary_factor": (1,),
-        "rope_interleaved": (False,),
-        "is_causal": (True,),
-    }
-    for section in (config, _rope(config)):
-        for key, values in allowed.items():
-            if (value := section.get(key, values[0])) not in values:
-                raise UnsupportedError(
-                    f"{section.name}: {key} is {value!r:.40}, but only {values[0]!r} is supported"
-                )
+    _refuse_unless(config, _FIXED_SETTINGS)
+    hidden_size, heads = config.count(key("hidden_size")), config.count(key("num_attention_heads"))
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        config.reject("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    if (head_size := config.count("head_dim", max(hidden_size // heads, 1))) > MAX_HEAD_SIZE:
+        config.reject("head_dim", f"at most {MAX_HEAD_SIZE}")
+    kinds = _layer_kinds(family, config)
+    ropes = [_rope_settings(family, config, number, kind) for number, kind in enumerate(kinds)]
+    declared = config.count(key("max_position_embeddings"))
+    context = _context([rope for rope in ropes if rope], declared, context)
+
+    def layer(number: int) -> AttentionLayer | ConvolutionLayer:
+        if kinds[number] == CONVOLUTION:
+            return ConvolutionLayer(config.count("conv_L_cache", 3))
+        rope = ropes[number]
+        return AttentionLayer(
+            config.count("sliding_window") if kinds[number] == SLIDING else None,
+            read_rope(rope, head_size, declared, context) if rope else None,
+            family.attention_scale(config, number, head_size),
+        )
+
+    optional_biases = (parts for flag, parts in family.biased_if.items() if config.flag(flag))
+    is_capped = family.caps_logits and config.get("final_logit_softcapping") is not None
+    return Architecture(
+        family=family,
+        vocabulary=config.count("vocab_size"),
+        hidden_size=hidden_size,
+        mlp_size=family.mlp_size(config),
+        layers=tuple(map(layer, range(len(kinds)))),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        context=context,
+        declared_context=declared,
+        epsilon=config.positive(key("rms_norm_eps"), 1e-6),
+        activation=_activation(config, key("hidden_act")),
+        biased=frozenset(family.biased).union(*optional_biases),
+        ties_embeddings=config.flag(key("tie_word_embeddings")),
+        logit_cap=config.positive("final_logit_softcapping") if is_capped else None,
+    )
 
 
-def _context(config: JsonSettings, requested: int | None) -> int:
-    longest = config.count("max_position_embeddings")
+def _refuse_unless(settings: JsonSettings, implemented: dict[str, Any]) -> None:
+    for key, only in implemented.items():
+        if (value := settings.get(key, only)) != only:
+            raise UnsupportedError(
+                f"{settings.name}: {key} is {value!r:.40}, but only {only!r} is supported"
+            )
+
+
+def _activation(config: JsonSettings, key: str) -> str:
+    if (name := config.text(key, "silu")) not in _ACTIVATIONS:
+        raise UnsupportedError(
+            f"{config.name}: {key} is {name!r:.40}, which is not supported",
+            remedy=f"Roundel has {', '.join(_ACTIVATIONS)}",
+        )
+    return _ACTIVATIONS[name]
+
+
+def _layer_kinds(family: Family, config: JsonSettings) -> list[str]:
+    key, known = family.key(config, "num_hidden_layers"), family.layer_kinds
+    if (count := config.count(key)) > MAX_LAYERS:
+        config.reject(key, f"at most {MAX_LAYERS}")
+    if not known or (kinds := config.get("layer_types")) is None:
+        return [family.layer_kind(config, number) for number in range(count)]
+    if not isinstance(kinds, list) or len(kinds) != count or any(k not in known for k in kinds):
+        config.reject("layer_types", f"a list of {' or '.join(known)} for each layer")
+    return kinds
+
+
+def _rope_settings(
+    family: Family, config: JsonSettings, number: int, kind: str
+) -> JsonSettings | None:
+    settings = family.rope(config, number, kind)
+    if settings:
+        _refuse_unless(settings, _FIXED_SETTINGS)
+        if not family.rotates_partially:
+            for section in (config, settings):
+                _refuse_unless(section, {"partial_rotary_factor": 1})
+    return settings
+
+
+def _context(ropes: list[JsonSettings], declared: int, requested: int | None) -> int:
+    lengths = [context_lengths(rope, declared) for rope in ropes] or [(declared, declared)]
+    usual, longest = map(min, zip(*lengths, strict=True))
     if requested is None:
-        return min(longest, DEFAULT_CONTEXT)
+        return int(min(usual, DEFAULT_CONTEXT))
     requested = whole_number("the context", requested, 1)
     if requested > longest:
         raise OptionError(
             f"the context is {requested}, but the model is made for at most {longest} tokens"
         )
     return requested
-
-
-def _windows(config: JsonSettings, family: str) -> tuple[int | None, ...]:
-    layers = config.count("num_hidden_layers")
-    slides = family == "mistral" or (family != "llama" and config.flag("use_sliding_window"))
-    if not (slides and config.get("sliding_window")):
-        return (None,) * layers
-    window = config.count("sliding_window")
-    if family == "mistral":
-        return (window,) * layers
-    if (kinds := config.get("layer_types")) is None:
-        is_zero = config.get("max_window_layers") == 0
-        full_layers = 0 if is_zero else config.count("max_window_layers", _QWEN_FULL_LAYERS)
-        return tuple(None if number < full_layers else window for number in range(layers))
-    known = ("full_attention", "sliding_attention")
-    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
-        config.reject("layer_types", f"a list of {' or '.join(known)} for each layer")
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-
-
-def _biased(config: JsonSettings, family: str) -> frozenset[str]:
-    names = []
-    if family == "qwen2":
-        names += ["q_proj", "k_proj", "v_proj"]
-    if family in ("llama", "qwen3") and config.flag("attention_bias"):
-        names += ["q_proj", "k_proj", "v_proj", "o_proj"]
-    if family == "llama" and config.flag("mlp_bias"):
-        names += ["gate_proj", "up_proj", "down_proj"]
-    return frozenset(names)
-
-
-def _rope(config: JsonSettings) -> JsonSettings:
-    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-
-
-def _frequencies(config: JsonSettings, head_size: int) -> Array:
-    rope = _rope(config)
-    base = rope.positive("rope_theta", config.positive("rope_theta", 10_000))
-    frequencies: Array = base ** -(np.arange(0, head_size, 2) / head_size)
-    kind = rope.text("rope_type", rope.text("type", "default"))
-    if kind == "linear":
-        frequencies /= rope.positive("factor")
-    elif kind == "llama3":
-        low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
-        if high <= low:
-            rope.reject("high_freq_factor", "above low_freq_factor")
-        rotations = rope.count("original_max_position_embeddings") * frequencies / (2 * np.pi)
-        unscaled_fraction = np.clip((rotations - low) / (high - low), 0, 1)
-        frequencies *= unscaled_fraction + (1 - unscaled_fraction) / rope.positive("factor")
-    # Dynamic scaling only sets in past the model's own length, which no context exceeds.
-    elif kind not in ("default", "dynamic"):
-        raise UnsupportedError(
-            f"{rope.name}: the scaling {kind!r:.40} is not supported",
-            remedy="Roundel has linear, llama3 and dynamic",
-        )
-    return frequencies.astype(np.float32)

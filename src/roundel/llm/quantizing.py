@@ -82,15 +82,22 @@ class Int8CacheWorkload(TextWorkload):
         executor: Executor | None,
         progress: Progress,
     ) -> WeightOnlyResult:
-        result = replace(
-            result, model=with_int8_kv_cache(result.model, sensitive_layers(result.model))
-        )
+        result = replace(result, model=with_int8_cache_where_harmless(result.model))
         return super().measure(result, original, executor, progress)
+
+
+def with_int8_cache_where_harmless(model: Model) -> Model:
+    return with_int8_kv_cache(model, sensitive_layers(model))
+
+
+def wants_int8_cache(kv_cache: str | None) -> bool:
+    """Checks a user's type for the KV cache of a quantized model."""
+    return one_of("the KV cache's type", kv_cache or "int8", ("int8", "float32")) == "int8"
 
 
 def workload_for(model: Model, kv_cache: str | None) -> type[Workload]:
     """Returns the workload for encoding a language model with this type of KV cache."""
-    if one_of("the KV cache's type", kv_cache or "int8", ("int8", "float32")) == "int8":
+    if wants_int8_cache(kv_cache):
         return Int8CacheWorkload
     if has_int8_cache(model):
         raise OptionError(

@@ -10,6 +10,10 @@ _LARGEST_COUNT = 2**31 - 1
 _LARGEST_NUMBER = 1e30
 
 
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < _LARGEST_NUMBER
+
+
 class JsonSettings:
     """A JSON object with a name for error messages. A null entry counts as left out."""
 
@@ -28,24 +32,38 @@ class JsonSettings:
         value = self.entries.get(key)
         return default if value is None else value
 
+    def updated(self, entries: Mapping[str, Any]) -> "JsonSettings":
+        return JsonSettings(self.name, {**self.entries, **entries})
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "JsonSettings":
+        return self.updated({key: self.get(key, value) for key, value in defaults.items()})
+
     def reject(self, key: str, expected: str) -> NoReturn:
         found = "missing" if self.get(key) is None else f"{self.get(key)!r:.40}"
         raise ModelError(f"{self.name}: {key} is {found}, but must be {expected}")
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 1 <= value <= _LARGEST_COUNT:
-            self.reject(key, "a whole number from 1 up")
+        if type(value) is not int or not least <= value <= _LARGEST_COUNT:
+            self.reject(key, f"a whole number from {least} up")
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < _LARGEST_NUMBER:
+        if not _is_positive(value):
             self.reject(key, "a number above 0")
         return float(value)
 
-    def flag(self, key: str) -> bool:
-        value = self.get(key, False)
+    def positives(self, key: str, length: int) -> list[float]:
+        values = self.get(key)
+        if not (isinstance(values, list) and len(values) == length) or not all(
+            map(_is_positive, values)
+        ):
+            self.reject(key, f"a list of {length} numbers above 0")
+        return values
+
+    def flag(self, key: str, *, default: bool = False) -> bool:
+        value = self.get(key, default)
         if not isinstance(value, bool):
             self.reject(key, "true or false")
         return value

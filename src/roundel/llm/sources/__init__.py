@@ -1,0 +1,1 @@
+"""Reads the settings and tensors of language models from files. `base.py` has the interface."""
