@@ -64,7 +64,14 @@ class ChatLoop:
         prompt, text = "> " if self._is_terminal else "", ""
         with suppress(EOFError):
             while True:
-                text += input(prompt).rstrip()
+                try:
+                    text += input(prompt).rstrip()
+                except KeyboardInterrupt:
+                    if not self._is_terminal:
+                        raise
+                    # It may have been meant for a reply that has just ended.
+                    _note("\nTo end the chat, type /exit or Ctrl-D.")
+                    text = ""
                 if text.endswith("\\"):
                     text = f"{text[:-1]}\n"
                 elif text:

@@ -19,7 +19,7 @@ def generate(
     prompt: Annotated[
         str | None,
         typer.Argument(
-            metavar="[PROMPT]",
+            metavar="PROMPT",
             help="The text to reply to. Without it, or as -, it is read from standard input.",
             show_default=False,
         ),
