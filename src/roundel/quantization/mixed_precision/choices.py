@@ -14,7 +14,7 @@ from roundel.ir import DType, Node, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ir.dims import size_hint
 from roundel.ops import declaration_of
-from roundel.ops.nn.convolution import DepthwiseConv2D
+from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.tensor.creation import ShapeQuery
 from roundel.quantization.dynamic.attention import find_attentions
 from roundel.quantization.dynamic.quantizer import can_be_dynamic
@@ -77,9 +77,10 @@ class Choices:
         self._scheme, self._graph = builder.scheme, builder.model.main
         self._named = named_layers(builder.model, builder.scheme)
         self._use_def = UseDef.of(self._graph)
-        attentions = find_attentions(self._graph) if DYNAMIC in precisions else []
+        self._is_mixed = any(self._storage(precision) is not _F32 for precision in precisions)
+        # Strict arithmetic fuses no attention, so int8 would gain it nothing.
+        attentions = [] if self._is_mixed or DYNAMIC not in precisions else find_attentions(self._graph)
         self._attentions = {attention.softmax: attention for attention in attentions}
-        self._in_attention = {n for found in attentions for n in (found.scores, found.mix)}
         self._can_be_dynamic = {*builder.dynamic.nodes, *self._attentions}
         shapes = [costs.shapes.get(tensor, tensor.shape) for tensor in self._graph.inputs]
         self._macs = count_macs(builder.model, shapes).by_node
@@ -145,8 +146,6 @@ class Choices:
         if precision == DYNAMIC:
             inner = called_nodes(self._builder.model, node)
             return not self._can_be_dynamic.isdisjoint([node, *inner])
-        if node in self._in_attention or node in self._attentions:
-            return False
         if self._scheme.weights_only:
             nodes = [node, *called_nodes(self._builder.model, node)]
             has_weights = any(has_hybrid_form(n) and is_weighted(n) for n in nodes)
@@ -201,6 +200,7 @@ class Choices:
             0 if node.op == "RESHAPE" else sum(map(self._size, node.outputs)),
             sum(self._size(tensor) for tensor in constants if tensor.rank > 1),
             node.op == DepthwiseConv2D.name,
+            node.op == Conv2D.name and node.operands[1].shape[1:3] != (1, 1),
         )
 
     def _time(self, node: Node, work: timing.Work, precision: Precision) -> float:
@@ -208,7 +208,8 @@ class Choices:
             products = self._work(attention.scores).macs + self._work(attention.mix).macs
             return self._time(node, work, FLOAT) - _ATTENTION_SAVING * products
         is_hybrid = precision != FLOAT and self._storage(precision) is _F32
-        return timing.estimated_time(work, precision, is_hybrid=is_hybrid)
+        time = timing.estimated_time(work, precision, is_hybrid=is_hybrid)
+        return time * timing.STRICT_SLOWDOWN if self._is_mixed and precision.dtype is _F32 else time
 
     def _error(self, node: Node, precision: Precision) -> float:
         if precision == FLOAT:

@@ -23,6 +23,7 @@ from roundel.quantization.mixed_precision.sensitivity import estimate_sensitivit
 from roundel.quantization.node_traits import computes_values, is_weighted
 from roundel.quantization.ptq.conventions import convention_for
 from roundel.quantization.ptq.convert import ConvertedModel
+from roundel.quantization.ptq.plan import BETWEEN_FLOATS
 from roundel.quantization.ptq.qparams import QParams, extremes
 from roundel.quantization.result import QuantizationResult
 from roundel.quantization.scheme import Scheme
@@ -41,8 +42,6 @@ _TRIES_TO_IMPROVE = 2
 #: A mix with floating point must beat an all-integer one by this factor, and by this much time. So
 #: a model that is small enough for a microcontroller stays integer if it can.
 _FLOAT_HANDICAP, _FLOAT_ALLOWANCE = 1.2, 2e7
-#: Beside integer layers, float ones are computed strictly, which rules out some fusions.
-_STRICT_HANDICAP = 1.3
 #: With a type named, a wider family serves only if the one before cannot meet the budget.
 _NEXT_FAMILY = 1e14
 
@@ -162,6 +161,8 @@ def _candidates(
         static.probe,
     )
     left_float = {dtype: converted.left_float for dtype, (converted, _) in stored.items()}
+    # If some layers must be float whatever is chosen, no family has the merit of being all-integer.
+    has_floats = any(reason != BETWEEN_FLOATS for reason in plain.left_float.values())
     candidates = []
     for number, precisions in enumerate(families):
         choices = Choices(builder, plain, costs, precisions, left_float, signature_error)
@@ -170,13 +171,10 @@ def _candidates(
             # What counts is the time that widening adds.
             allowance = number * _NEXT_FAMILY - frontier[0].time
             family = _Family(choices, frontier, 1, allowance if scheme.to != "dynamic" else 0, 1)
-        elif FLOAT not in precisions:
+        elif FLOAT not in precisions or has_floats:
             family = _Family(choices, frontier, 1, 0, _MAX_SLOWDOWN)
         else:
-            is_strict = any(precision.dtype is not DType.FLOAT32 for precision in precisions)
-            handicap = _FLOAT_HANDICAP * (_STRICT_HANDICAP if is_strict else 1)
-            allowance = _FLOAT_ALLOWANCE * (1 if is_strict else 2)
-            family = _Family(choices, frontier, handicap, allowance, _MAX_SLOWDOWN)
+            family = _Family(choices, frontier, _FLOAT_HANDICAP, _FLOAT_ALLOWANCE, _MAX_SLOWDOWN)
         candidates.append(family)
     return candidates
 

@@ -27,6 +27,10 @@ _RATES = {
 _BYTE = 2.0
 #: Converting one element to another type, and quantizing one by the range of its token.
 CONVERSION, _PER_TOKEN = 12.0, 14.0
+#: A whole image has to be read twice, for its range and then for its rounding.
+_PER_IMAGE = 45.0
+#: Beside integer layers, float arithmetic is strict, which rules out FMA and some fusions.
+STRICT_SLOWDOWN = 1.5
 #: Depthwise layers are bound by loads, so a narrow type saves them less.
 _DEPTHWISE_MAC = {DType.INT8: 2.0, DType.UINT8: 2.0, DType.INT16: 6.0, DType.FLOAT32: 3.0}
 
@@ -37,6 +41,8 @@ class Work(NamedTuple):
     outputs: float
     weights: float
     is_depthwise: bool = False
+    #: Whether it reads windows of an image, and not single tokens or pixels.
+    has_windows: bool = False
 
 
 def estimated_time(work: Work, precision: Precision, *, is_hybrid: bool) -> float:
@@ -52,9 +58,6 @@ def estimated_time(work: Work, precision: Precision, *, is_hybrid: bool) -> floa
     if work.is_depthwise:
         return time + work.macs * _DEPTHWISE_MAC[DType.FLOAT32 if is_hybrid else precision.dtype]
     if is_hybrid:
-        return (
-            time
-            + _RATES.get(weights, _RATES[DType.INT8]).mac * work.macs
-            + _PER_TOKEN * work.inputs
-        )
+        time += (_PER_IMAGE if work.has_windows else _PER_TOKEN) * work.inputs
+        rates = _RATES.get(weights, _RATES[DType.INT8])
     return time + rates.mac * work.macs
