@@ -22,6 +22,7 @@ class Quantized(NamedTuple):
 
 
 def _onnxruntime(original: Path, path: Path, samples: Calibration, is_transformer: bool) -> None:
+    import onnx
     from onnxruntime import InferenceSession, quantization
 
     logging.disable(logging.WARNING)
@@ -30,6 +31,10 @@ def _onnxruntime(original: Path, path: Path, samples: Calibration, is_transforme
             original, path, op_types_to_quantize=["MatMul", "Gemm"], per_channel=True
         )
         return
+    # Scales for each channel need operator set 13.
+    model = onnx.load(original)
+    if model.opset_import[0].version < 13:
+        onnx.save(onnx.version_converter.convert_version(model, 13), original := path)
     quantization.quant_pre_process(original, path, skip_symbolic_shape=True)
     names = [port.name for port in InferenceSession(path).get_inputs()]
     feeds = (dict(zip(names, inputs, strict=True)) for inputs in samples)

@@ -12,7 +12,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from math import inf
 
-from roundel.data import Data
+from roundel.data import Data, Dataset
 from roundel.data.request import RandomSource
 from roundel.errors import OptionError
 from roundel.evaluation.comparison import Comparison
@@ -20,7 +20,7 @@ from roundel.evaluation.subgraphs import activations
 from roundel.evaluation.verified_optimization import optimize
 from roundel.ir import DType, Model
 from roundel.ops.nn.softmax import Softmax
-from roundel.progress import Progress, stages_of
+from roundel.progress import Progress, Stages, stages_of
 from roundel.quantization.calibration.collect import Calibration, calibrate
 from roundel.quantization.calibration.ranges import recorded_ranges, with_recorded_ranges
 from roundel.quantization.dynamic.quantizer import DynamicQuantizer
@@ -76,57 +76,20 @@ def quantize(
     if source_data.source is None and (scheme.weights_only or _has_ranges(float_model)):
         return _without_data(float_model, scheme, options)
     dataset, stages = open_samples(float_model, data), stages_of(progress)
-    is_random = isinstance(source_data.source, RandomSource)
-    # The other methods are defined on all the samples, and so hold none out.
-    holds_out = options.calibration.method == "histogram"
-    calibration, held_out = split_samples(float_model, dataset) if holds_out else (dataset, None)
-    # The report is of all the samples if none can be spared.
-    judged = held_out or dataset.spread(MAX_EVALUATION_SAMPLES)
-    model, scheme = _prepare(float_model, scheme, options, options.wants(options.optimize))
-    # With a search to come, calibration is only the first half of the work.
-    may_search = options.budget is not None or (scheme.is_automatic and not is_random)
-    own_stages = stages_of(stages(0, 0.6)) if may_search else stages
-    static = Quantizer(model, calibration, scheme, options, executor, own_stages)
-    builder = MixedBuilder(
-        static.model, scheme, static, DynamicQuantizer(static.model, options, static)
-    )
-
-    def measured(scheme: Scheme, built: ConvertedModel | None = None) -> QuantizationResult:
-        built = built or builder.build(scheme)
-        comparison = evaluate(static.reference, built.model, judged, executor, own_stages(0.85, 1))
-        return replace(_result(builder, built, scheme, comparison), is_held_out=bool(held_out))
-
-    if options.error_ratio is not None:
-        scheme = bisect_depth(
-            static.model,
-            lambda mixed: builder.build(mixed).model,
-            dataset.spread(MAX_EVALUATION_SAMPLES),
-            scheme,
-            ratio=options.error_ratio,
-            side=options.side,
-            executor=executor,
-        )
-    plain = builder.build(scheme)
-    result = measured(scheme, plain)
-    if held_out and not result.error < inf:
-        expect_numbers(static.reference, held_out)
-    is_accepted = result.keeps_accuracy(options.budget or _ACCEPTED_ERROR)
-    is_free = may_search and options.budget is None
-    if is_free and not is_accepted and result.may_keep_accuracy(_ACCEPTED_ERROR):
-        # One near tie among a classifier's few samples must not cost it plain int8.
-        if held_out and held_out.counted() < MAX_EVALUATION_SAMPLES:
-            every = dataset.spread(MAX_EVALUATION_SAMPLES)
-            comparison = evaluate(static.reference, plain.model, every, executor, stages(0, 0))
-            result = _result(builder, plain, scheme, comparison)
-        is_accepted = result.may_keep_accuracy(_ACCEPTED_ERROR) and not result.ruined
-    # A dynamic model that meets a budget may still get faster, by its attention.
-    gains = options.budget is not None and scheme.to == "dynamic"
-    if may_search and (gains or not is_accepted):
-        budget, families = options.budget or _DEFAULT_BUDGET, options.families(scheme)
-        found = search(
-            builder, plain, result, calibration, measured, budget, families, stages(0.6, 1)
-        )
-        result = _after_search(result, found, options.budget)
+    # An error on random samples says nothing of real ones.
+    is_free = scheme.is_automatic and not isinstance(source_data.source, RandomSource)
+    may_search = is_free or options.budget is not None
+    calibrating = stages_of(stages(0, 0.6)) if may_search else stages
+    run = _Calibrated(float_model, dataset, scheme, options, executor, calibrating)
+    scheme = run.first_scheme()
+    plain = run.builder.build(scheme)
+    result = run.measured(scheme, plain)
+    if options.budget is not None:
+        # A dynamic model that meets the budget may still get faster, by its attention.
+        if scheme.to == "dynamic" or not result.keeps_accuracy(options.budget):
+            result = run.searched(plain, result, stages(0.6, 1))
+    elif is_free:
+        result = run.accepted(plain, result) or run.searched(plain, result, stages(0.6, 1))
     stages(0, 1)(1)
     if result.accuracy_warning:
         warnings.warn(
@@ -137,6 +100,82 @@ def quantize(
             stacklevel=3,
         )
     return result
+
+
+class _Calibrated:
+    """A model's statistics on the samples, from which quantized models are built and measured."""
+
+    def __init__(
+        self,
+        float_model: Model,
+        dataset: Dataset,
+        scheme: Scheme,
+        options: QuantizeOptions,
+        executor: Executor | None,
+        stages: Stages,
+    ) -> None:
+        self._options, self._executor, self._progress = options, executor, stages(0.85, 1)
+        calibration, self._held_out = dataset, None
+        # The other methods are defined on all the samples, and so hold none out.
+        if options.calibration.method == "histogram":
+            calibration, self._held_out = split_samples(float_model, dataset)
+        model, scheme = _prepare(float_model, scheme, options, options.wants(options.optimize))
+        self._static = static = Quantizer(model, calibration, scheme, options, executor, stages)
+        dynamic = DynamicQuantizer(static.model, options, static)
+        self.builder = MixedBuilder(static.model, scheme, static, dynamic)
+        self._all = dataset.spread(MAX_EVALUATION_SAMPLES)
+
+    def first_scheme(self) -> Scheme:
+        """Returns the scheme that was asked for, after ONE's bisection if that was too."""
+        if self._options.error_ratio is None:
+            return self.builder.scheme
+        return bisect_depth(
+            self.builder.model,
+            lambda mixed: self.builder.build(mixed).model,
+            self._all,
+            self.builder.scheme,
+            ratio=self._options.error_ratio,
+            side=self._options.side,
+            executor=self._executor,
+        )
+
+    def measured(
+        self, scheme: Scheme, built: ConvertedModel | None = None, *, on_all: bool = False
+    ) -> QuantizationResult:
+        built, held_out = built or self.builder.build(scheme), None if on_all else self._held_out
+        reference, data = self._static.reference, held_out or self._all
+        comparison = evaluate(reference, built.model, data, self._executor, self._progress)
+        result = _result(self.builder, built, scheme, comparison)
+        if held_out and not result.error < inf:
+            expect_numbers(reference, held_out)
+        return replace(result, is_held_out=bool(held_out))
+
+    def accepted(
+        self, plain: ConvertedModel, result: QuantizationResult
+    ) -> QuantizationResult | None:
+        """Returns plain int8's result if it is accurate enough, as far as the samples can tell."""
+        if result.keeps_accuracy(_ACCEPTED_ERROR):
+            return result
+        # One near tie among a classifier's few samples must not cost it plain int8.
+        has_few = self._held_out and self._held_out.counted() < MAX_EVALUATION_SAMPLES
+        if has_few and result.may_keep_accuracy(_ACCEPTED_ERROR):
+            result = self.measured(self.builder.scheme, plain, on_all=True)
+        return result if result.may_keep_accuracy(_ACCEPTED_ERROR) and not result.ruined else None
+
+    def searched(
+        self, plain: ConvertedModel, result: QuantizationResult, progress: Progress
+    ) -> QuantizationResult:
+        budget, families = self._options.budget, self._options.families(self.builder.scheme)
+        found = search(
+            self.builder,
+            plain,
+            result,
+            self.measured,
+            budget or _DEFAULT_BUDGET,
+            families,
+            progress,
+        )
+        return _after_search(result, found, budget)
 
 
 def _after_search(
@@ -155,7 +194,7 @@ def _after_search(
         warnings.warn(
             "no layer can be quantized within the budget, so the model is still float; "
             "raise the budget, or name a type",
-            stacklevel=4,
+            stacklevel=5,
         )
     is_automatic = plain.scheme and plain.scheme.is_automatic
     return replace(found, int8_accuracy_warning=plain.worst_output) if is_automatic else found

@@ -79,7 +79,9 @@ class Choices:
         self._use_def = UseDef.of(self._graph)
         self._is_mixed = any(self._storage(precision) is not _F32 for precision in precisions)
         # Strict arithmetic fuses no attention, so int8 would gain it nothing.
-        attentions = [] if self._is_mixed or DYNAMIC not in precisions else find_attentions(self._graph)
+        attentions = (
+            [] if self._is_mixed or DYNAMIC not in precisions else find_attentions(self._graph)
+        )
         self._attentions = {attention.softmax: attention for attention in attentions}
         self._can_be_dynamic = {*builder.dynamic.nodes, *self._attentions}
         shapes = [costs.shapes.get(tensor, tensor.shape) for tensor in self._graph.inputs]

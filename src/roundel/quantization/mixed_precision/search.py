@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from math import sqrt
 from typing import NamedTuple
 
-from roundel.data import Dataset
 from roundel.ir import DType, Node, Tensor
 from roundel.ir.dims import size_hint
 from roundel.progress import Progress, stages_of
@@ -90,7 +89,6 @@ def search(
     builder: MixedBuilder,
     plain: ConvertedModel,
     plain_result: QuantizationResult,
-    data: Dataset,
     measure: Callable[[Scheme], QuantizationResult],
     budget: float,
     families: Sequence[Sequence[Precision]],
@@ -105,7 +103,7 @@ def search(
     own = {tensor.name for tensor in plain.model.main.outputs}
     outputs = plain_result.comparison.outputs if plain_result.comparison else ()
     elsewhere = min(max((found.error for found in outputs if found.name not in own), default=0), 1)
-    candidates = _candidates(builder, plain, elsewhere, data, budget, families, stage(0, 0.5))
+    candidates = _candidates(builder, plain, elsewhere, budget, families, stage(0, 0.5))
     found: _Found | None = None
     closest, tries, tries_left = None, 0, _TRIES_TO_IMPROVE
     while tries_left:
@@ -144,7 +142,6 @@ def _candidates(
     builder: MixedBuilder,
     plain: ConvertedModel,
     signature_error: float,
-    data: Dataset,
     budget: float,
     families: Sequence[Sequence[Precision]],
     progress: Progress,
@@ -155,7 +152,7 @@ def _candidates(
     stored = {} if scheme.weights_only else {t: static.in_one_type(t) for t in sorted(types)}
     costs = estimate_sensitivities(
         builder.model,
-        data.spread(_affordable_samples(builder)),
+        static.data.spread(_affordable_samples(builder)),
         _roundings(builder, stored),
         progress,
         static.probe,
