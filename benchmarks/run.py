@@ -34,6 +34,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "quantization": ["quantization.py", corpus],
         "transformers": ["transformers_speed.py"],
         "vision-operators": ["vision_operators.py"],
+        "c-api": ["c_api.py", corpus],
         "startup": ["startup.py", corpus],
         "conversations": ["conversations.py", "--folder", folder],
         "optimizer": ["optimizer.py"],

@@ -44,7 +44,9 @@ def write_compiled(
     model = source.model if isinstance(source, ModelFile) else source
     entry_points, graphs = _entry_points(model)
     graphs[0] = [*(_resized(model, shapes) for shapes in also_shapes), *graphs[0]]
-    content = source.content if isinstance(source, ModelFile) else b""
+    # The C library can tell that a package came from a model only if that is one whole file.
+    is_one_file = isinstance(source, ModelFile) and source.size == len(source.content)
+    content = source.content if isinstance(source, ModelFile) and is_one_file else b""
 
     def pieces() -> Iterator[Content]:
         writer = BlobWriter()

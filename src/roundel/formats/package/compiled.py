@@ -86,7 +86,7 @@ class InstructionSet(NamedTuple):
 
 class Index(NamedTuple):
     platform: str
-    #: These describe the file that was compiled, and are 0 if there was none.
+    #: These describe the file that was compiled, and are 0 unless the model was one whole file.
     source_size: int
     source_checksum: int
     pool_bytes: int

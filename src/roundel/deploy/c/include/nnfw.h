@@ -85,7 +85,7 @@ NNFW_STATUS nnfw_run_async(nnfw_session *session);
 NNFW_STATUS nnfw_await(nnfw_session *session);
 
 /* These lend a buffer of `length` bytes to every later run of a prepared session. If `type` is
-   FLOAT32 and the tensor is quantized, the buffer holds floats. An output may be left unset. */
+   FLOAT32 and the tensor is quantized, the buffer holds floats. */
 NNFW_STATUS nnfw_set_input(nnfw_session *session, uint32_t index, NNFW_TYPE type,
                            const void *buffer, size_t length);
 NNFW_STATUS nnfw_set_output(nnfw_session *session, uint32_t index, NNFW_TYPE type, void *buffer,

@@ -71,8 +71,10 @@ NNFW_STATUS nnfw_get_config(nnfw_session *session, const char *key, char *value,
                                      {"TARGET", session->runtime.instruction_set->name}};
   for (size_t i = 0; i < COUNT_OF(settings); i++) {
     if (strcmp(key, settings[i][0])) continue;
-    size_t needed = (size_t)snprintf(value, size, "%s", settings[i][1]) + 1;
-    return needed <= size ? OK : FAIL(&session->error, "%s needs %zu bytes", key, needed);
+    size_t needed = strlen(settings[i][1]) + 1;
+    if (needed > size) return FAIL(&session->error, "%s needs %zu bytes", key, needed);
+    strcpy(value, settings[i][1]);
+    return OK;
   }
   return FAIL(&session->error, "there is no setting '%s'", key);
 }

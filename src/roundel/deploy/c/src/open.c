@@ -112,9 +112,12 @@ static NNFW_STATUS open_beside(Package *package, const char *model, Error *error
     return ask_to_compile(model, "is not compiled, and has no package beside it", error);
   }
   TRY(open_folder(package, folder, &compiled, error));
+  if (!package->source_size) {
+    return FAIL(error, "%s did not come from one file alone, so load it by its own name", folder);
+  }
   Mapping file = {0};
   TRY(map_file(model, &file, &source, error));
-  bool is_same = file.size && file.size == package->source_size &&
+  bool is_same = file.size == package->source_size &&
                  roundel_checksum(file.data, file.size) == package->source_checksum;
   unmap(file);
   if (!is_same) {

@@ -22,15 +22,18 @@ static bool can_write_directly(const Graph *graph, const Tensor *output) {
   return output->data && !roundel_is_converted(output);
 }
 
-static NNFW_STATUS check_length(const Tensor *tensor, Side side, Error *error) {
+static NNFW_STATUS check_length(nnfw_session *session, const Tensor *tensor, Side side) {
+  Error *error = &session->error;
+  const char *role = side == INPUTS ? "input" : "output";
   unsigned long long needed = roundel_buffer_bytes(tensor);
-  if (needed <= tensor->length || (side == OUTPUTS && !tensor->data)) return OK;
+  if (needed <= tensor->length) return OK;
   if (!tensor->data) {
-    return FAIL(error, "input '%s' has no buffer; call nnfw_set_input", tensor->port->name);
+    if (side == OUTPUTS && session->allocates_outputs) return OK;
+    return FAIL(error, "%s '%s' has no buffer; call nnfw_set_%s", role, tensor->port->name, role);
   }
   NNFW_STATUS status = side == INPUTS ? NNFW_STATUS_ERROR : NNFW_STATUS_INSUFFICIENT_OUTPUT_SIZE;
   return roundel_fail(error, status, "%s '%s' needs %llu bytes of %s, but its buffer has %zu",
-                      side == INPUTS ? "input" : "output", tensor->port->name, needed,
+                      role, tensor->port->name, needed,
                       tensor->holds_floats ? "float32" : tensor->port->dtype, tensor->length);
 }
 
@@ -50,7 +53,7 @@ static NNFW_STATUS begin_run(nnfw_session *session) {
   TRY(roundel_prepare_graph(graph, error));
   int64_t *slot = graph->ready->table;
   FOR_EACH(Tensor, input, graph->tensors[INPUTS]) {
-    TRY(check_length(input, INPUTS, error));
+    TRY(check_length(session, input, INPUTS));
     *slot = AS_SLOT(input->data);
     if (!input->data || roundel_is_converted(input)) {
       TRY(stage(input, slot, error));
@@ -62,7 +65,7 @@ static NNFW_STATUS begin_run(nnfw_session *session) {
   const int64_t *is_data_sized = graph->ready->stored.data_sized_outputs.items;
   FOR_EACH(Tensor, output, graph->tensors[OUTPUTS]) {
     if (!*is_data_sized++) {
-      TRY(check_length(output, OUTPUTS, error));
+      TRY(check_length(session, output, OUTPUTS));
       *slot = AS_SLOT(output->data);
       if (!can_write_directly(graph, output)) TRY(stage(output, slot, error));
     }
@@ -82,7 +85,7 @@ static void *execute(void *argument) {
 static NNFW_STATUS deliver(nnfw_session *session, Tensor *output, const void *written) {
   Error *error = &session->error;
   void *destination = output->data;
-  TRY(check_length(output, OUTPUTS, error));
+  TRY(check_length(session, output, OUTPUTS));
   if (!destination && (!written || roundel_is_converted(output))) {
     if (!roundel_reserve_buffer(&output->own, roundel_buffer_bytes(output), false)) {
       return roundel_out_of_memory(error);
