@@ -81,7 +81,16 @@ def _float_graph(graph: Graph) -> Graph:
     for node in _with_float_tables(graph):
         node = node if plain.keys().isdisjoint(node.operands) else node.rewired(plain)
         with located(node):
-            if _only_unpacks(node):
+            if (
+                _only_unpacks(node)
+                and node.op == Dequantize.name
+                and node.operands[0].dtype is _F32
+            ):
+                # Blockwise weights have been decoded already.
+                plain[node.outputs[0]] = Tensor.constant(
+                    node.outputs[0].name, value_of(node.operands[0])
+                )
+            elif _only_unpacks(node):
                 operands = {tensor: tensor.decoded for tensor in node.operands}
                 results = reference.evaluate(node.rewired(operands))
                 for tensor, value in zip(node.outputs, results, strict=True):

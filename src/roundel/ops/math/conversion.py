@@ -174,8 +174,8 @@ class Dequantize(PerChannelConversion):
     tflite_micro = Support("qint8 quint8 qint16")
 
     def check_types(self) -> None:
-        # A blockwise constant arrives decoded, or unpacked by the quantizer.
-        if not (self.x.is_constant and self.x.dtype is self.output.dtype is DType.FLOAT32):
+        # Blockwise codes arrive decoded.
+        if not (self.x.blocks and self.x.is_decoded and self.output.dtype is DType.FLOAT32):
             super().check_types()
 
     def convert(self, x: Array) -> Array:
