@@ -1,6 +1,6 @@
 """Adds the array operations that converters share beyond those of `Value`, on any dimensions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from roundel.ir.dims import product
 from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.checks import INDEX_TYPES, expect
 from roundel.ops.core.declaration import InferredShape
-from roundel.ops.core.value import Operand, Value, concatenate, int32s, where
-from roundel.ops.numerics.fixed_point import INT32_MAX
+from roundel.ops.core.value import Value, concatenate, int32s, where
 from roundel.ops.vision.batched_nms import NMS_CODE
 
 #: Each element that these give is one of their first input's.
@@ -57,41 +56,6 @@ def wrap_negative(indices: Value, count: Value) -> Value:
     if _holds_positions(indices):
         return indices
     return where(indices < 0, indices + count.astype(indices.dtype), indices)
-
-
-def strided_slice(x: Value, slices: Mapping[int, slice]) -> Value:
-    """Returns x[slices], with the slices given by axis."""
-    bounds = [slices.get(axis, slice(None)) for axis in range(x.rank)]
-    if all(
-        range(dim)[bound] == range(dim)
-        if isinstance(dim, int)
-        else not bound.start and bound.stop is None and bound.step in (None, 1)
-        for dim, bound in zip(x.shape, bounds, strict=True)
-    ):
-        return x
-    begin, end, steps = (
-        int32s([max(-INT32_MAX, min(number or default, INT32_MAX)) for number in numbers])
-        for numbers, default in (
-            ([bound.start for bound in bounds], 0),
-            ([bound.stop for bound in bounds], 0),
-            ([bound.step for bound in bounds], 1),
-        )
-    )
-    begin_mask = sum((bound.start is None) << axis for axis, bound in enumerate(bounds))
-    end_mask = sum((bound.stop is None) << axis for axis, bound in enumerate(bounds))
-    return x.apply("STRIDED_SLICE", begin, end, steps, begin_mask=begin_mask, end_mask=end_mask)
-
-
-def pad(x: Value, pads: Sequence[tuple[int, int]], value: Operand = 0) -> Value:
-    """Pads the last axes. A negative pad crops."""
-    pads = [*[(0, 0)] * (x.rank - len(pads)), *pads]
-    added, fill_value = np.maximum(int32s(pads), 0), x.coerce(value)
-    if added.any() and fill_value.number == 0:
-        x = x.apply("PAD", added)
-    elif added.any():
-        x = x.apply("PADV2", added, scalar(fill_value))
-    crops = [slice(max(-before, 0), min(after, 0) or None) for before, after in pads]
-    return strided_slice(x, dict(enumerate(crops)))
 
 
 def fill(value: Value, dims: Sequence[Dim]) -> Value:

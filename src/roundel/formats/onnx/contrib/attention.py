@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import concat, positions, strided_slice
+from roundel.formats.onnx.arrays import concat, positions
 from roundel.formats.onnx.contrib.dynamic import scaled_matmul
 from roundel.formats.onnx.contrib.registry import (
     contributes,
@@ -22,6 +22,7 @@ from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import OnnxNode
 from roundel.formats.onnx.values import static_dim
 from roundel.ir import Dim, DType
+from roundel.ops.composite.padding import strided_slice
 from roundel.ops.core.checks import expect, expect_positive, expect_rank
 from roundel.ops.core.value import Value, stack, where
 

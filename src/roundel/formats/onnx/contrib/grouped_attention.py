@@ -1,14 +1,7 @@
 """Converts GroupQueryAttention with its KV cache, and the rotary embedding that it may apply."""
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import (
-    arange_to,
-    concat,
-    fill,
-    positions,
-    scalar,
-    strided_slice,
-)
+from roundel.formats.onnx.arrays import arange_to, concat, fill, positions, scalar
 from roundel.formats.onnx.contrib.attention import HIDDEN, merge_heads, scaled_scores, split_heads
 from roundel.formats.onnx.contrib.registry import (
     contributes,
@@ -21,6 +14,7 @@ from roundel.formats.onnx.registry import OnnxNode
 from roundel.formats.onnx.values import static_dim, symbolic_elements
 from roundel.ir import Dim, DType
 from roundel.ir.dims import maximum
+from roundel.ops.composite.padding import strided_slice
 from roundel.ops.core.checks import expect, expect_one_element, expect_positive, expect_rank
 from roundel.ops.core.value import Value, concatenate, stack, where
 

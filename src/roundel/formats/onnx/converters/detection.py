@@ -6,8 +6,8 @@ import numpy as np
 
 from roundel.formats.onnx.arrays import scalar
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.windows import as_image, from_image
 from roundel.ir import DType
+from roundel.ops.composite.windows import as_image, from_image
 from roundel.ops.core.checks import expect_rank, expect_within
 from roundel.ops.core.value import Value, concatenate, where
 from roundel.ops.vision.batched_nms import NMS_CODE

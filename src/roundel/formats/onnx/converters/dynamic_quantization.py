@@ -5,20 +5,17 @@ that are short enough to be exact.
 """
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import reduce_axes, scalar, strided_slice
+from roundel.formats.onnx.arrays import reduce_axes, scalar
 from roundel.formats.onnx.converters.convolution import convolution
 from roundel.formats.onnx.converters.matrices import matmul
 from roundel.formats.onnx.converters.quantization import minus_zero_point, on_axis
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
-from roundel.formats.onnx.windows import (
-    as_image,
-    equals_same_padding,
-    pad_by,
-    window_of,
-)
+from roundel.formats.onnx.windows import window_of
 from roundel.ir import DType
 from roundel.ir.dims import product
+from roundel.ops.composite.padding import pad_by, strided_slice
+from roundel.ops.composite.windows import as_image, equals_same_padding
 from roundel.ops.core.checks import expect_equal, expect_rank
 from roundel.ops.core.shapes import Padding
 from roundel.ops.core.value import Value, where

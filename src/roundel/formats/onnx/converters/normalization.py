@@ -7,9 +7,9 @@ from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import align_to_axis, reduce_axes
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
-from roundel.formats.onnx.windows import Window, reduce_window
 from roundel.ir import DType
 from roundel.ir.dims import product
+from roundel.ops.composite.windows import Window, reduce_window
 from roundel.ops.core.checks import expect
 from roundel.ops.core.shapes import WindowAxis
 from roundel.ops.core.value import Value, where

@@ -6,20 +6,17 @@ from roundel.formats.onnx.arrays import fill, positions, reduce_axes
 from roundel.formats.onnx.converters.quantization import dequantize, on_axis, quantize
 from roundel.formats.onnx.quantized_values import with_scales
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.windows import (
-    Pads,
+from roundel.formats.onnx.windows import automatic_padding, explicit_pads, window_of
+from roundel.ir import DType
+from roundel.ops.composite.padding import Pads, pad_by
+from roundel.ops.composite.windows import (
     Window,
     as_image,
-    automatic_padding,
     equals_same_padding,
-    explicit_pads,
     from_image,
-    pad_by,
     reduce_window,
     taps_of,
-    window_of,
 )
-from roundel.ir import DType
 from roundel.ops.core.shapes import Padding
 from roundel.ops.core.value import Value, where
 

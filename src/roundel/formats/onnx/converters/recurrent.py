@@ -9,13 +9,14 @@ from functools import partial
 from typing import NamedTuple
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import fill, strided_slice
+from roundel.formats.onnx.arrays import fill
 from roundel.formats.onnx.control.subgraphs import Iteration, repeat
 from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import CONVERTERS, OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
 from roundel.ir import Dim
 from roundel.ir.dims import product
+from roundel.ops.composite.padding import strided_slice
 from roundel.ops.core.checks import expect, expect_rank
 from roundel.ops.core.value import Value, int32s, stack, where
 

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from roundel.formats.onnx.arrays import align_to_axis, positions
-from roundel.formats.onnx.converters.convolution import convolve
 from roundel.formats.onnx.converters.resize import cubic_weights
 from roundel.formats.onnx.converters.shaping import named_dims
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
-from roundel.formats.onnx.windows import Window, window_of
+from roundel.formats.onnx.windows import window_of
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product
 from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
+from roundel.ops.composite.convolution import convolve
+from roundel.ops.composite.windows import Window
 from roundel.ops.core.checks import expect, expect_equal, expect_rank
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.value import Value, stack, where

@@ -8,10 +8,11 @@ import numpy as np
 from roundel.formats.onnx.arrays import align_to_axis, concat, fill, flatten, positions
 from roundel.formats.onnx.converters.shaping import named_dims
 from roundel.formats.onnx.registry import NUMBERS, OnnxNode, converts
-from roundel.formats.onnx.windows import explicit_pads, pad_by, window_axes_of
+from roundel.formats.onnx.windows import explicit_pads, window_axes_of
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import product, size_hint
 from roundel.ir.guards import must_equal
+from roundel.ops.composite.padding import pad_by
 from roundel.ops.core.checks import INDEX_CODES, expect, expect_rank
 from roundel.ops.core.value import Value, int32s
 from roundel.ops.tensor.scatter_into import (

@@ -12,9 +12,9 @@ from roundel.formats.onnx.arrays import arange_to, positions, scalar
 from roundel.formats.onnx.converters.shaping import known_dims
 from roundel.formats.onnx.document import dtype_of
 from roundel.formats.onnx.registry import OnnxNode, converts
-from roundel.formats.onnx.windows import pad_by
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product
+from roundel.ops.composite.padding import pad_by
 from roundel.ops.core.checks import expect, expect_rank
 from roundel.ops.core.value import Value, int32s, stack, where
 from roundel.ops.signal.dft import DFT_CODE, by_dft_matrix

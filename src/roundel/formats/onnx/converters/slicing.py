@@ -3,13 +3,14 @@
 import numpy as np
 
 from roundel.formats.onnx import arrays
-from roundel.formats.onnx.arrays import arange_to, scalar, scatter_to_axes, strided_slice
+from roundel.formats.onnx.arrays import arange_to, scalar, scatter_to_axes
 from roundel.formats.onnx.converters.shaping import all_known, known_dims
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import constant_ints, static_dim, symbolic_elements
-from roundel.formats.onnx.windows import pad_by
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import divide_exactly
+from roundel.ops.composite import padding
+from roundel.ops.composite.padding import pad_by, strided_slice
 from roundel.ops.core.checks import expect
 from roundel.ops.core.shape_values import is_nonnegative
 from roundel.ops.core.value import Value, int32s, stack, where
@@ -130,7 +131,7 @@ def pad(
             zip(constant_ints(before, "pads"), constant_ints(after, "pads"), strict=True)
         )
         if mode == "constant":
-            return arrays.pad(x, paddings, fill_value)
+            return padding.pad(x, paddings, fill_value)
         pairs = zip(x.shape, paddings, strict=True)
         fits = all(min(m) >= 0 and (not isinstance(d, int) or max(m) < d) for d, m in pairs)
         if mode == "reflect" and fits:
