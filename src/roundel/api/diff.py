@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 
 from roundel import ir
-from roundel.api.model import AnyModel, ir_of
+from roundel.api.model import AnyModel, inlined_ir_of
 from roundel.compiler.program import Port
 from roundel.data import Data, Description, for_model
 from roundel.data.description import PairDescription
@@ -40,7 +40,7 @@ def diff(
             os.fsdecode(model) if isinstance(model, str | os.PathLike) else f"the {ordinal} model"
         )
 
-    reference, candidate = ir_of(first), ir_of(second)
+    reference, candidate = inlined_ir_of(first), inlined_ir_of(second)
     if second_data is not None:
         data = for_model(data, Description(reference), "scored")
         second_data = for_model(second_data, Description(candidate), "incidental")

@@ -130,6 +130,13 @@ def ir_of(model: AnyModel) -> ir.Model:
     return (model if isinstance(model, Model) else load(model))._ir
 
 
+def inlined_ir_of(model: AnyModel) -> ir.Model:
+    """Returns the model with its composites inlined, for a tool that works layer by layer."""
+    from roundel.passes.rules.composites import without_composites
+
+    return without_composites(ir_of(model))
+
+
 def source_of(model: object, *, mapped: bool = False) -> ir.Model | ModelFile:
     if isinstance(model, Model):
         return model._source

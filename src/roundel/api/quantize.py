@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-from roundel.api.model import AnyModel, Model, ir_of
+from roundel.api.model import AnyModel, Model, inlined_ir_of, ir_of
 from roundel.data import Description, for_model
 from roundel.errors import OptionError
 from roundel.files import PathLike
@@ -88,7 +88,7 @@ def quantize(
         "config": config,
     }
     request = WeightOnlyRequest.of(to, options, types, bits=bits, head_bits=head_bits, group=group)
-    original = ir_of(model)
+    original = inlined_ir_of(model)
     is_language = is_language_model(original.metadata)
     if to is None and config is None and is_language:
         raise OptionError(
@@ -124,6 +124,6 @@ def calibrate(
 ) -> Model:
     """Returns the float model with its activation ranges stored, to quantize without data."""
     calibration = Calibration.of(method, percentiles, moving_average)
-    original = ir_of(model)
+    original = inlined_ir_of(model)
     data = for_model(data, Description(original), "unused")
     return Model(pipeline.record_ranges(original, data, calibration, executor, progress))

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from numbers import Real
 from typing import Any, NamedTuple
 
-from roundel.api.model import AnyModel, Model, as_path, ir_of
+from roundel.api.model import AnyModel, Model, as_path, inlined_ir_of
 from roundel.data import Data, as_validation
 from roundel.errors import OptionError, located
 from roundel.files import PathLike
@@ -59,7 +59,7 @@ def train(
     `layers` is how many of the last layers to train, or their names. `validation` is more data, or
     the fraction of `data` to hold out. Training resumes from `checkpoint`, if that file exists.
     """
-    original = ir_of(model)
+    original = inlined_ir_of(model)
     explicit = {
         "epochs": epochs,
         "batch_size": batch_size,

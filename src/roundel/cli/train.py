@@ -145,10 +145,10 @@ def train(
 
 
 def _show_layers(model: Path, as_json: bool) -> None:
-    from roundel.api.model import ir_of
+    from roundel.api.model import inlined_ir_of
     from roundel.training.parameters import ModelWeights
 
-    layers = ModelWeights(ir_of(model)).layers
+    layers = ModelWeights(inlined_ir_of(model)).layers
     reports: list[dict[str, Any]] = [
         {
             "name": layer.name,

@@ -15,6 +15,7 @@ from roundel.ir.analysis import UseDef, remove_dead_nodes
 from roundel.ir.dims import is_static, size_hint
 from roundel.ir.guards import ShapeEnv
 from roundel.ops import Operator
+from roundel.ops.composite.base import Composite
 from roundel.ops.core.guarded_inference import infer_with_guards
 from roundel.ops.core.inference import Inference, infer
 from roundel.ops.core.shape_values import MAX_SHAPE_ELEMENTS
@@ -63,6 +64,8 @@ def _fold(
     operator: Operator, outputs: Sequence[Tensor], consumers: _Consumers = lambda _: ()
 ) -> list[Tensor] | None:
     node = operator.node
+    if isinstance(operator, Composite):
+        return None
     if isinstance(operator, Dequantize) and (blocks := operator.x.blocks):
         # The kernels that read the result dequantize it as they go.
         dequantized = blocks._replace(is_dequantized=True)

@@ -42,3 +42,14 @@ def called_graphs(model: Model, nodes: Iterable[Node]) -> set[int]:
                 called.add(number)
                 worklist += model.graphs[number].nodes
     return called
+
+
+def with_only_graphs(model: Model, kept: Iterable[int]) -> Model:
+    """Drops the other graphs, which no kept graph or signature may name, and renumbers the rest."""
+    numbers = {old: new for new, old in enumerate(sorted(kept))}
+    graphs = tuple(
+        replace(g, nodes=tuple(with_graphs_renumbered(n, numbers.__getitem__) for n in g.nodes))
+        for g in map(model.graphs.__getitem__, numbers)
+    )
+    signatures = tuple(s._replace(graph=numbers[s.graph]) for s in model.signatures)
+    return replace(model, graphs=graphs, signatures=signatures)

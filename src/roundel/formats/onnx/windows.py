@@ -3,23 +3,15 @@
 from collections.abc import Sequence
 
 from roundel.formats.onnx.registry import OnnxNode
-from roundel.ops.composite.windows import Window, same_pads
+from roundel.ops.composite.windows import Window, checked_window_axes, same_pads
 from roundel.ops.core.checks import expect
-from roundel.ops.core.shapes import MAX_WINDOW_SPAN, WindowAxis
+from roundel.ops.core.shapes import WindowAxis
 from roundel.ops.core.value import Value
 
 
 def window_axes_of(node: OnnxNode, taps: Sequence[int]) -> list[WindowAxis]:
     ones = [1] * len(taps)
-    entries = zip(taps, node.get("strides") or ones, node.get("dilations") or ones, strict=True)
-    window_axes = [WindowAxis(*entry) for entry in entries]
-    expect(window_axes, "its window has no axes")
-    for window_axis in window_axes:
-        expect(
-            min(window_axis) > 0 and max(window_axis.span, window_axis.stride) <= MAX_WINDOW_SPAN,
-            f"its window's sizes, strides and dilations must be from 1 to {MAX_WINDOW_SPAN}",
-        )
-    return window_axes
+    return checked_window_axes(taps, node.get("strides") or ones, node.get("dilations") or ones)
 
 
 def explicit_pads(node: OnnxNode, count: int) -> list[tuple[int, int]]:

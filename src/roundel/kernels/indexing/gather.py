@@ -121,18 +121,30 @@ class Scatter(Kernel):
     fold: ReduceOp | None
 
     def emit(self, builder: KernelBuilder) -> None:
-        lanes = builder.isa.lanes_of(self.output.element)
         with builder.loop(0, builder.size(self.flat_indices.shape[0])) as pick:
-            flat_index = builder.pointer(self.flat_indices, [pick]).load().to(INDEX)
-            source = builder.pointer(self.updates, [pick])
-            destination = builder.pointer(self.output, [flat_index])
-            for column, count in builder.sweep(0, builder.size(self.output.shape[1]), lanes):
-                value = (source + column).load(count)
-                if self.fold:
-                    before = (destination + column).load(count)
-                    is_logical = self.output.dtype is DType.BOOL
-                    value = before | value if is_logical else self.fold.combine(before, value)
-                (destination + column).store(value, count)
+            self._place(builder, pick, builder.pointer(self.flat_indices, [pick]).load())
+
+    def _place(self, builder: KernelBuilder, pick: Index, flat_index: Value) -> None:
+        lanes = builder.isa.lanes_of(self.output.element)
+        source = builder.pointer(self.updates, [pick])
+        destination = builder.pointer(self.output, [flat_index.to(INDEX)])
+        for column, count in builder.sweep(0, builder.size(self.output.shape[1]), lanes):
+            value = (source + column).load(count)
+            if self.fold:
+                before = (destination + column).load(count)
+                is_logical = self.output.dtype is DType.BOOL
+                value = before | value if is_logical else self.fold.combine(before, value)
+            (destination + column).store(value, count)
+
+
+@dataclass(frozen=True)
+class ScatterSegments(Scatter):
+    """Like `Scatter`, for unchecked indices: it skips negative ones, and checks the rest."""
+
+    def _place(self, builder: KernelBuilder, pick: Index, flat_index: Value) -> None:
+        with builder.when(flat_index >= 0):
+            rows = Coordinate(0, 0, self.output.shape[0], 1)
+            super()._place(builder, pick, rows.checked(builder, flat_index.to(I64)))
 
 
 @dataclass(frozen=True)

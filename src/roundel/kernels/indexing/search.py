@@ -104,7 +104,7 @@ class ExpectSorted(Kernel):
 
 @dataclass(frozen=True)
 class SortedLookup(Kernel):
-    """Finds each query by binary search, and copies its row or writes zeros."""
+    """Finds each query by binary search, and copies its row or writes the default."""
 
     queries: View
     keys: View
@@ -113,6 +113,8 @@ class SortedLookup(Kernel):
     #: [query, slice]
     output: View
     hits: View
+    #: A scalar.
+    default: View
 
     @property
     def rows(self) -> Dim:
@@ -133,7 +135,7 @@ class SortedLookup(Kernel):
                 high.value = select(is_before, high.value, middle)
             hit, destination = (builder.pointer(view, [row]) for view in (self.hits, self.output))
             hit.store(0)
-            copy_run(builder, destination, builder.constant(destination.element, 0), width)
+            copy_run(builder, destination, builder.pointer(self.default).load(), width)
             with (
                 builder.when(low.value < count),
                 builder.when(self._key(builder, low.value).equals(query)),

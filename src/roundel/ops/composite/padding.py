@@ -6,6 +6,8 @@ import numpy as np
 
 from roundel.ir import Dim
 from roundel.ir.dims import always_at_most, maximum
+from roundel.ir.guards import must_be_at_most
+from roundel.ops.core.checks import expect, expect_one_element
 from roundel.ops.core.value import Operand, Value, int32s
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
@@ -72,3 +74,20 @@ def interleave(x: Value, axis: int, count: int, value: Operand = 0) -> Value:
         return x
     spaced = pad(x.expand_dims(axis + 1), [(0, count), *[(0, 0)] * (x.rank - axis - 1)], value)
     return spaced.reshape([*x.shape[:axis], x.shape[axis] * (count + 1), *x.shape[axis + 1 :]])
+
+
+def pad_inside(
+    x: Value, pads: Sequence[tuple[int, int]], interior: Sequence[int], value: Value
+) -> Value:
+    """Pads every axis like `pad`, and between its entries too, like `jax.lax.pad`."""
+    expect_one_element(value.tensor)
+    outer = []
+    for axis, ((before, after), count) in enumerate(zip(pads, interior, strict=True)):
+        is_bounded = count >= 0 and max(abs(before), abs(after), count) < INT32_MAX // 2
+        expect(is_bounded, f"the padding of axis {axis} is out of range")
+        count = 0 if x.shape[axis] in (0, 1) else count
+        x = interleave(x, axis, count, value)
+        outer.append((before, after - count))
+        fits = must_be_at_most(0, x.shape[axis] + before + after - count)
+        expect(fits, f"its padding crops more than axis {axis} has")
+    return pad(x, outer, value)

@@ -8,7 +8,7 @@ from roundel.ir import Dim
 from roundel.ir.dims import ceil_div, is_static
 from roundel.ops.composite.padding import Pads, pad_by, strided_slice
 from roundel.ops.core.checks import expect
-from roundel.ops.core.shapes import Padding, WindowAxis
+from roundel.ops.core.shapes import MAX_WINDOW_SPAN, Padding, WindowAxis
 from roundel.ops.core.value import Value
 
 #: Where a window is decomposed tap by tap, the most taps along one axis.
@@ -30,6 +30,19 @@ class Window(NamedTuple):
         """The window along rows and columns. One axis counts as an image of one row."""
         rows, columns = [WindowAxis(1), *self.window_axes][-2:]
         return rows, columns
+
+
+def checked_window_axes(
+    taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+) -> list[WindowAxis]:
+    window_axes = [WindowAxis(*entry) for entry in zip(taps, strides, dilations, strict=True)]
+    expect(window_axes, "its window has no axes")
+    for window_axis in window_axes:
+        expect(
+            min(window_axis) > 0 and max(window_axis.span, window_axis.stride) <= MAX_WINDOW_SPAN,
+            f"its window's sizes, strides and dilations must be from 1 to {MAX_WINDOW_SPAN}",
+        )
+    return window_axes
 
 
 def same_pads(window_axes: Sequence[WindowAxis], dims: Sequence[Dim], *, is_lower: bool) -> Pads:

@@ -35,6 +35,9 @@ class ControlFlow(Operator):
 
     def check_types(self) -> None:
         super().check_types()
+        self.check_interfaces()
+
+    def check_interfaces(self) -> None:
         expect(len(self.node.subgraphs) == len(self.subgraph_options), "it lacks its options")
         for graph, wanted in zip(self.node.subgraphs, self.interfaces(), strict=True):
             found, needed = (
@@ -54,15 +57,12 @@ def _holds(condition: Array) -> bool:
     return bool(condition.item())
 
 
-@operator("CALL", options="CallOptions")
-class CallGraph(ControlFlow):
-    """Runs a subgraph."""
+class _PlainCall(ControlFlow):
+    """Passes its inputs to one subgraph, and gives that one's outputs."""
 
     arguments: tuple[Tensor, ...]
-    subgraph: int = 0
 
     signatures = ((CARRIED_TYPES,),)
-    subgraph_options = ("subgraph",)
 
     def interfaces(self) -> list[tuple[Sequence[Tensor], Sequence[Tensor]]]:
         return [(self.arguments, self.outputs)]
@@ -72,6 +72,25 @@ class CallGraph(ControlFlow):
 
     def evaluate(self, call: Call, *arguments: Array) -> list[Array]:
         return call(self.node.subgraphs[0], arguments)
+
+
+@operator("CALL", options="CallOptions")
+class CallGraph(_PlainCall):
+    """Runs a subgraph."""
+
+    subgraph: int = 0
+
+    subgraph_options = ("subgraph",)
+
+
+@operator("STABLEHLO_COMPOSITE", options="StableHLOCompositeOptions")
+class CompositeCall(_PlainCall):
+    """Whatever its decomposition computes, which is a subgraph. Its name changes nothing."""
+
+    decomposition_subgraph_index: int = 0
+
+    subgraph_options = ("decomposition_subgraph_index",)
+    litert = Support()
 
 
 @operator("CALL_ONCE", options="CallOnceOptions")
@@ -182,3 +201,8 @@ class While(ControlFlow):
         while _holds(call(condition, current)[0]):
             current = call(body, current)
         return current
+
+
+@operator("STABLEHLO_WHILE", options="StablehloWhileOptions")
+class StablehloWhile(While):
+    """Another name for WHILE."""

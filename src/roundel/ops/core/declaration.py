@@ -104,6 +104,8 @@ class Operator:
     promotes_state: ClassVar[bool] = False
     #: The options that hold the numbers of subgraphs, in the order of `Node.subgraphs`.
     subgraph_options: ClassVar[tuple[str, ...]] = ()
+    #: The option that holds the number of a subgraph which is read as a formula, and never run.
+    body_option: ClassVar[str] = ""
 
     # What the operator does to values.
 

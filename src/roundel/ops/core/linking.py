@@ -12,6 +12,7 @@ import numpy as np
 from roundel.errors import ModelError, RoundelError, located
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import shape_hint
+from roundel.ops.control.hash_tables import ConstantTables
 from roundel.ops.control.variables import VarHandle
 from roundel.ops.core.declaration import OPERATORS, Operator, make_node
 from roundel.ops.core.fused_activation import Activated, Activation
@@ -23,7 +24,11 @@ MAX_CALLED_NODES = 200_000
 
 
 def link(model: Model, index: int = 0) -> Graph:
-    return mark_if_strict(Linker(model).link(index))
+    """Returns the graph as the engines run it, with its composite operators inlined."""
+    # Inlining builds and infers nodes, and both of those need this module.
+    from roundel.ops.composite.inlining import fully_inlined
+
+    return mark_if_strict(Linker(fully_inlined(model)).link(index))
 
 
 def link_node(node: Node) -> Node:
@@ -31,7 +36,7 @@ def link_node(node: Node) -> Node:
     has_state = OPERATORS.get(node.kind, Operator).state_inputs
     if not has_state and not any(t.is_variable or t.decoded is not t for t in node.operands):
         return without_fused_tanh(node)[0]
-    graph = link(Model((Graph((), node.outputs, (node,)),)))
+    graph = mark_if_strict(Linker(Model((Graph((), node.outputs, (node,)),))).link(0))
     return next(linked for linked in graph.nodes if linked.op == node.op)
 
 
@@ -54,14 +59,28 @@ class Linker:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.resources = _resources(model)
+        self.tables = ConstantTables(model)
         #: Each graph with the depth and the number of nodes below it.
         self.linked: dict[int, tuple[Graph, int, int]] = {}
 
-    def link(self, index: int, callers: tuple[int, ...] = ()) -> Graph:
+    def _expect_graph(self, index: int) -> None:
         if not 0 <= index < len(self.model.graphs):
             raise ModelError(
                 f"it runs subgraph {index}, but the model has {len(self.model.graphs)}"
             )
+
+    def with_body(self, node: Node) -> Node:
+        """Puts the subgraph that a node's `body_option` names among its extras."""
+        option = OPERATORS.get(node.kind, Operator).body_option
+        if not option or not node.options or option not in node.options.fields:
+            return node
+        index = int(node.options.fields[option])
+        with located(node):
+            self._expect_graph(index)
+        return replace(node, extras={**node.extras, "body": self.model.graphs[index]})
+
+    def link(self, index: int, callers: tuple[int, ...] = ()) -> Graph:
+        self._expect_graph(index)
         if index in callers:
             raise ModelError(f"subgraph {index} runs itself")
         if index not in self.linked and len(callers) <= MAX_NESTING:
@@ -71,7 +90,9 @@ class Linker:
         return self.linked[index][0]
 
     def _with_subgraphs(self, index: int, callers: tuple[int, ...]) -> tuple[Graph, int, int]:
-        graph = _StateRewrite(index, self.resources).rewrite(self.model.graphs[index])
+        graph = _StateRewrite(index, self.resources).rewrite(
+            self.tables.bound(self.model.graphs[index])
+        )
         nodes, depth, called = [], 0, 0
         for node in graph.nodes:
             names = OPERATORS.get(node.kind, Operator).subgraph_options
@@ -82,7 +103,7 @@ class Linker:
                 node = replace(node, subgraphs=subgraphs)
                 for subgraph, below, nested in map(self.linked.__getitem__, numbers):
                     depth, called = max(depth, below + 1), called + nested + len(subgraph.nodes) + 1
-            nodes.append(node)
+            nodes.append(self.with_body(node))
         if called > MAX_CALLED_NODES:
             raise ModelError(f"its calls come to more than the limit of {MAX_CALLED_NODES:,} nodes")
         return replace(graph, nodes=tuple(nodes)), depth, called

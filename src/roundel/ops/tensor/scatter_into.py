@@ -31,7 +31,7 @@ class Combine(IntEnum):
     MIN = 4
 
 
-_UFUNCS: dict[Combine, np.ufunc] = {
+UFUNCS: dict[Combine, np.ufunc] = {
     Combine.ADD: np.add,
     Combine.MUL: np.multiply,
     Combine.MAX: np.maximum,
@@ -92,7 +92,7 @@ class ScatterInto(Operator):
         places = flat_indices(tuples, dims.tolist(), 0, self.fault)
         rows, updates = x.reshape(prod(dims), -1).copy(), updates.reshape(len(places), -1)
         if self.combine:
-            _UFUNCS[self.combine].at(rows, places, updates)
+            UFUNCS[self.combine].at(rows, places, updates)
         else:
             written, lasts = np.unique(places[::-1], return_index=True)
             rows[written] = updates[::-1][lasts]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from roundel.formats.flatbuffer.calls import called_graphs, with_graphs_renumbered
+from roundel.formats.flatbuffer.calls import called_graphs, with_only_graphs
 from roundel.formats.flatbuffer.tensors import (
     named_indices,
     reindexed,
@@ -140,19 +140,10 @@ class Extractor:
         main, moved = self._main(tuple(inputs), tuple(outputs), tuple(nodes), names or {})
         entries = {signature.graph for signature in signatures} - {0}
         callers = [*nodes, *(node for number in entries for node in model.graphs[number].nodes)]
-        kept = sorted({0} | entries | called_graphs(model, callers))
-        numbers = {old: new for new, old in enumerate(kept)}
-        graphs = tuple(
-            replace(g, nodes=tuple(with_graphs_renumbered(n, numbers.__getitem__) for n in g.nodes))
-            for g in (main, *(model.graphs[number] for number in kept[1:]))
-        )
-        extracted = replace(
-            model,
-            graphs=graphs,
-            signatures=tuple(
-                s._replace(graph=numbers[s.graph]) if s.graph else _updated_signature(s, main)
-                for s in signatures
-            ),
+        updated = tuple(s if s.graph else _updated_signature(s, main) for s in signatures)
+        extracted = with_only_graphs(
+            replace(model, graphs=(main, *model.graphs[1:]), signatures=updated),
+            {0} | entries | called_graphs(model, callers),
         )
         # TFLite's own metadata describes the inputs and outputs in order.
         extracted = without_metadata(rewired(extracted, moved), BY_POSITION | {"TFLITE_METADATA"})

@@ -8,7 +8,7 @@ from roundel.ir import Graph, Model, Node, Shape, Symbol, Tensor
 from roundel.ir.dims import format_shape, is_static, size_hint
 from roundel.ops import Operator
 from roundel.ops.core.inference import infer
-from roundel.ops.core.linking import link
+from roundel.ops.core.linking import Linker
 from roundel.passes.simplify import fold_if_small
 
 _RESHAPE_REMEDY = (
@@ -25,7 +25,7 @@ def infer_declared_shapes(
     A tensor that cannot be inferred keeps its declared shape, unless it depends on an input that
     has changed. Then it declares only its rank.
     """
-    graph = link(model)
+    graph = Linker(model).link(0)
     shapes = [tensor.shape for tensor in graph.inputs] if shapes is None else shapes
     pairs = zip(graph.inputs, shapes, strict=True)
     changed = {tensor for tensor, shape in pairs if shape != tensor.shape}

@@ -18,6 +18,7 @@ from roundel.kernels.indexing.gather import (
     Gather,
     Scatter,
     ScatterAlongAxis,
+    ScatterSegments,
 )
 from roundel.kernels.indexing.search import ExpectSorted, NonZeroIndices, SortedLookup, UniqueValues
 from roundel.kernels.indexing.sort import SortRows
@@ -30,9 +31,10 @@ from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, dense_strides, require_static
 from roundel.lang import Value
 from roundel.lang.targets import Isa
+from roundel.ops.control.hash_tables import HashtableFind
 from roundel.ops.core.faults import Fault
 from roundel.ops.tensor import gather as indexing
-from roundel.ops.tensor import scatter, search
+from roundel.ops.tensor import scatter, search, segments
 from roundel.ops.tensor.base import scalar_like
 from roundel.ops.tensor.scatter_into import Combine, ScatterElements, ScatterSlices
 
@@ -251,6 +253,25 @@ def scatter_elements(op: ScatterElements, context: LoweringContext) -> list[Acti
     return [*copy_view(x, output), Failing(kernel, op.fault)]
 
 
+@lowers(
+    segments.UnsortedSegmentSum,
+    segments.UnsortedSegmentProd,
+    segments.UnsortedSegmentMax,
+    segments.UnsortedSegmentMin,
+)
+def unsorted_segments(op: segments.UnsortedSegment, context: LoweringContext) -> list[Action]:
+    x, ids, output = map(context.view, (op.x, op.ids, op.output))
+    clearing = copy_view(View.constant(op.initial), output)
+    if 0 in ids.shape:
+        return clearing
+    count, width = product(ids.shape), product(output.shape[1:])
+    rows = output.reshaped([output.shape[0], width])
+    kernel = ScatterSegments(
+        x.reshaped([count, width]), ids.reshaped([count]), rows, _FOLDS[op.combine]
+    )
+    return [*clearing, Failing(kernel, op.fault)]
+
+
 @lowers(search.ArgsortRows)
 def argsort_rows(op: search.ArgsortRows, context: LoweringContext) -> list[Action]:
     merged = View.scratch(DType.INT32, op.output.shape)
@@ -278,7 +299,17 @@ def unique(op: search.Unique, context: LoweringContext) -> list[Action]:
 def hashtable_lookup(op: search.HashtableLookup, context: LoweringContext) -> list[Action]:
     width, keys = product(op.values.shape[1:]), context.view(op.keys)
     values, output = (context.view(t).reshaped([t.shape[0], width]) for t in (op.values, op.output))
-    lookup = SortedLookup(context.view(op.asked), keys, values, output, context.view(op.outputs[1]))
+    hits, zero = context.view(op.outputs[1]), View.constant(scalar_like(op.output))
+    lookup = SortedLookup(context.view(op.asked), keys, values, output, hits, zero)
     if keys.value is not None and (keys.value[:-1] <= keys.value[1:]).all():
         return [lookup]
     return [Failing(ExpectSorted(keys), op.fault), lookup]
+
+
+@lowers(HashtableFind)
+def hashtable_find(op: HashtableFind, context: LoweringContext) -> list[Action]:
+    assert op.values
+    count, default = op.asked.size, scalar(context.view(op.default))
+    values, output = (context.view(t).reshaped([t.size, 1]) for t in (op.values, op.output))
+    asked, hits = context.view(op.asked).reshaped([count]), View.scratch(DType.BOOL, (count,))
+    return [SortedLookup(asked, context.view(op.table), values, output, hits, default)]
