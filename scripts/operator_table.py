@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from roundel.ir import DType
 from roundel.kernels.lowering import EXPRESSIONS, RULES
 from roundel.ops import OPERATORS, Operator
+from roundel.ops.composite.base import Composite
+from roundel.ops.control.control_flow import CompositeCall
 from roundel.ops.control.dimensions import ReadDims
+from roundel.ops.control.hash_tables import TableHandling
 from roundel.ops.control.variables import VarHandle
 from roundel.ops.core.checks import CARRIED_TYPES, MOVABLE_TYPES
 from roundel.ops.core.declaration import Arity, TypeSignature, types_of
@@ -22,7 +25,8 @@ and one marked \\* decides a shape: unless it is a constant, the host reads it o
 
 Any other operator, or other types, can be loaded, inspected and saved; a `Session` refuses the
 model and lists them all. [Training](training.md) can pass through an operator that has a
-**derivative**, in float32.
+**derivative**, in float32. An **inlined** operator is replaced by the others that define it, so
+their types and derivatives are what counts: see [TFLite files](tflite.md#what-converters-write).
 
 | Operator | Inputs | Types | Engines | Derivative | Meaning |
 |---|---|---|---|---|---|"""
@@ -79,8 +83,10 @@ def engines(declaration: type[Operator]) -> str:
         for signature in declaration.signatures
         for entry in range(len(signature))
     )
+    if issubclass(declaration, Composite | CompositeCall):
+        return "both, inlined"
     compiled = declaration.name in RULES | EXPRESSIONS or declaration.subgraph_options
-    if not compiled and declaration is not VarHandle:
+    if not compiled and not issubclass(declaration, VarHandle | TableHandling):
         return "reference"
     return "both; strings by the reference" if has_strings else "both"
 

@@ -5,6 +5,7 @@ Start with `core.declaration`, whose `Operator` documents all that a declaration
 - `core` has what declarations are written with, and the graph builder, linking and shape inference.
 - `nn`, `math`, `tensor`, `recurrent`, `signal`, `vision` and `control` have the operators, a file
   per family.
+- `composite` has the operators that are defined by others, and inlined when a graph is linked.
 - `numerics` has the bit-exact arithmetic of quantized operators.
 """
 

@@ -13,8 +13,8 @@ from roundel.ops.composite.base import (
     other_axes,
     with_axes_at,
 )
-from roundel.ops.composite.convolution import convolve
-from roundel.ops.composite.padding import pad_inside
+from roundel.ops.composite.convolution import convolve, convolve_transposed
+from roundel.ops.composite.padding import Pads, pad_inside
 from roundel.ops.composite.stablehlo_elementwise import (
     Direction,
     StablehloCompare,
@@ -23,6 +23,7 @@ from roundel.ops.composite.stablehlo_elementwise import (
 from roundel.ops.composite.windows import Window, checked_window_axes, reduce_window
 from roundel.ops.core.checks import expect, expect_equal, expect_one_element, expect_rank
 from roundel.ops.core.declaration import make_node, operator, require_static
+from roundel.ops.core.shapes import MAX_WINDOW_SPAN
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Value, where
 
@@ -40,6 +41,7 @@ _DESCENDS = {Direction.GREATER: True, Direction.LESS: False}
 
 def _pairs(padding: tuple[int, ...], count: int) -> list[tuple[int, int]]:
     flat = padding or (0, 0) * count
+    expect(all(abs(n) <= MAX_WINDOW_SPAN for n in flat), "its padding is out of range")
     expect_entries(2 * count, padding=flat)
     return list(zip(flat[::2], flat[1::2], strict=True))
 
@@ -250,8 +252,19 @@ class StablehloConvolution(Composite):
         axes = checked_window_axes(list(map(require_static, weights.shape[2:])), strides, dilations)
         reversal = self.window_reversal or (False,) * count
         expect_entries(count, window_reversal=reversal)
-        weights = weights.flip(*(axis for axis, flips in enumerate(reversal, 2) if flips))
-        pads = [(0, 0), (0, 0), *_pairs(self.padding, count)]
-        padded = pad_inside(x, pads, [0, 0, *(n - 1 for n in spacing)], x.coerce(0))
-        y = convolve(padded, weights, None, Window(axes, [(0, 0)] * count))
+        flipped = [axis for axis, flips in enumerate(reversal, 2) if flips]
+        pads = _pairs(self.padding, count)
+        if max(spacing) > 1 and min(spacing) > 0 and max(strides) == self.feature_group_count == 1:
+            # This is how a transposed convolution is written, which need not multiply zeros.
+            axes = checked_window_axes([axis.taps for axis in axes], spacing, dilations)
+            crops: Pads = [
+                (before + 1 - axis.span, after + 1 - axis.span)
+                for axis, (before, after) in zip(axes, pads, strict=True)
+            ]
+            filters = weights.flip(*other_axes(x.rank, (0, 1), flipped)).moveaxis(0, 1)
+            y = convolve_transposed(x, filters, None, Window(axes, crops))
+        else:
+            interior = [0, 0, *(n - 1 for n in spacing)]
+            padded = pad_inside(x, [(0, 0), (0, 0), *pads], interior, x.coerce(0))
+            y = convolve(padded, weights.flip(*flipped), None, Window(axes, [(0, 0)] * count))
         return with_axes_at(y, self._layout("output", "batch", "feature"))

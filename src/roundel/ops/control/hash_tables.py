@@ -17,7 +17,7 @@ from roundel.ops.core.traits import Support
 _KEY_TYPES = (*INDEX_TYPES, DType.STRING)
 
 
-class _Unlinked(Operator):
+class TableHandling(Operator):
     """An operator that linking removes, so that only an unsupported use of it is ever checked."""
 
     def check_types(self) -> None:
@@ -25,7 +25,7 @@ class _Unlinked(Operator):
 
 
 @operator("HASHTABLE", options="HashtableOptions")
-class Hashtable(_Unlinked):
+class Hashtable(TableHandling):
     """Names a table, which every graph and signature of the model shares."""
 
     table_id: int = 0
@@ -35,7 +35,7 @@ class Hashtable(_Unlinked):
 
 
 @operator("HASHTABLE_IMPORT", options="HashtableImportOptions")
-class HashtableImport(_Unlinked):
+class HashtableImport(TableHandling):
     """Fills a table from constants. Of equal keys, the first holds."""
 
     table: Tensor
@@ -48,7 +48,7 @@ class HashtableImport(_Unlinked):
 
 
 @operator("HASHTABLE_SIZE", options="HashtableSizeOptions")
-class HashtableSize(_Unlinked):
+class HashtableSize(TableHandling):
     """The number of distinct keys in a table, as a vector of one."""
 
     table: Tensor

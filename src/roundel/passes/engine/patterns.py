@@ -8,7 +8,8 @@ from roundel.ops.math.division import Div, Pow
 from roundel.ops.math.elementwise import Add, Mul, SquaredDifference, Sub
 from roundel.ops.math.logic import Maximum
 from roundel.ops.math.reduction import Mean, ReduceMax
-from roundel.ops.math.unary import Exp, Rsqrt, Sqrt, Square
+from roundel.ops.math.unary import Exp, Neg, Rsqrt, Sqrt, Square
+from roundel.ops.tensor.reshape_pad import Reshaping
 from roundel.passes.engine.matcher import Const, Op, Pattern, Var
 
 _X = Var("x")
@@ -82,6 +83,50 @@ STANDARDIZATION_AS_BATCH_NORM = Op(
     Add,
     Op(Sub, Var("beta"), Op(Mul, _MEAN, _FACTOR, commutative=True)),
     Op(Mul, _X, Var("factor"), commutative=True),
+    commutative=True,
+)
+
+
+def _reshaped(term: Pattern, name: str) -> Pattern:
+    return Op(Reshaping, term, name=name, shared=True) | term
+
+
+_FLAT_VARIANCE = Op(Mean, Op(SquaredDifference, _X, _reshaped(_MEAN, "kept_mean")), name="variance")
+_FLAT_FACTOR = _inverse_root(_plus_optional_epsilon(_FLAT_VARIANCE), name="factor", shared=True)
+_FLAT_SHIFT = Op(
+    Sub, Const(value=0), Op(Mul, Var("factor"), Var("mean"), commutative=True), name="shift"
+)
+
+#: litert-torch's layer norm, x * factor + (0 - factor * mean), whose statistics are flat vectors.
+STANDARDIZATION_BY_FLAT_STATISTICS = Op(
+    Add,
+    Op(Mul, _X, _reshaped(_FLAT_FACTOR, "kept_factor"), commutative=True),
+    _reshaped(_FLAT_SHIFT, "kept_shift"),
+    commutative=True,
+)
+
+_GROUP_FACTOR = Op(
+    Mul,
+    _inverse_root(_VARIANCE_PLUS_EPSILON),
+    Const("gamma"),
+    name="factor",
+    commutative=True,
+    shared=True,
+)
+_NEGATED_MEAN = Op(Mul, _MEAN, Const(value=-1), commutative=True) | Op(Neg, _MEAN)
+_GROUP_SHIFT = Op(
+    Add,
+    Op(Mul, _NEGATED_MEAN, Var("factor"), commutative=True),
+    Const("beta"),
+    name="shift",
+    commutative=True,
+)
+
+#: PyTorch's group norm, image * factor + (-mean * factor + beta). Its x is the image in groups.
+GROUP_NORM = Op(
+    Add,
+    Op(Mul, Var("image"), Op(Reshaping, _GROUP_FACTOR, name="kept_factor"), commutative=True),
+    Op(Reshaping, _GROUP_SHIFT, name="kept_shift"),
     commutative=True,
 )
 

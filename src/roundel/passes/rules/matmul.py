@@ -2,18 +2,20 @@
 
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
+from roundel.ops.math.elementwise import Add, Mul
 from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
 from roundel.ops.nn.softmax import Softmax
 from roundel.ops.tensor.reshape_pad import Reshape, Transpose
 from roundel.passes.engine.affine import require_float, rewritable_constant, scaling
 from roundel.passes.engine.build_helpers import activated, int32, vector
 from roundel.passes.engine.constant_arithmetic import scaled
-from roundel.passes.engine.editor import Editor, require
-from roundel.passes.engine.matcher import float_producer
+from roundel.passes.engine.editor import Editor, decline, require
+from roundel.passes.engine.matcher import float_producer, match_commutative
 from roundel.passes.engine.registry import Effect, Use, rule
 
 #: LiteRT's BATCH_MATMUL has no more axes.
 _MAX_RANK = 5
+_MAX_SCORING_STEPS = 5
 
 
 def _skip_matrix_transpose(g: Editor, tensor: Tensor) -> tuple[Tensor, bool]:
@@ -73,6 +75,50 @@ def flattened_batch(op: Reshape, g: Editor) -> Tensor:
         require(side.shape[:-2] == op.x.shape[:-2], "a side is broadcast")
         operands.append(g.reshaped(float_producer(g, side, Reshape).x, (*batch, *side.shape[-2:])))
     return g.rebuilt(product, *operands)[0]
+
+
+def _in_batch_of(g: Editor, product: BatchMatMul, like: Tensor, lhs: Tensor) -> Tensor:
+    """Rebuilds a product with the batch axes of another tensor, which has as many matrices."""
+    require(like.rank <= _MAX_RANK, "there would be too many axes")
+    require(product.lhs.shape[:-2] == product.rhs.shape[:-2], "a side is broadcast")
+    require(product.rhs.dtype is DType.FLOAT32 and product.rhs.data is None, "it has weights")
+    sides = (g.reshaped(x, (*like.shape[:-2], *x.shape[-2:])) for x in (lhs, product.rhs))
+    return g.rebuilt(product, *sides)[0]
+
+
+def _scores_in_batch_of(g: Editor, scores: Tensor, like: Tensor, steps: int) -> Tensor:
+    """Rebuilds a product, and the reshapes, scales and masks after it, in another batch shape."""
+    is_alike = scores.size == like.size and scores.shape[-2:] == like.shape[-2:]
+    require(steps and is_alike, "the scores do not come from a product")
+    op = float_producer(g, scores, Operator)
+    if isinstance(op, BatchMatMul):
+        require(scores.rank < like.rank, "the product has those axes already")
+        return _in_batch_of(g, op, like, op.lhs)
+    if isinstance(op, Reshape):
+        return _scores_in_batch_of(g, op.x, like, steps - 1)
+    if not isinstance(op, Add | Mul):
+        decline("the scores do not come from a product")
+
+    def rebuilt(earlier: Tensor, other: Tensor) -> Tensor:
+        require(scores.shape == like.shape or other.rank <= 2, "a mask has the merged batch")
+        return g.rebuilt(op, _scores_in_batch_of(g, earlier, like, steps - 1), other)[0]
+
+    return match_commutative(op, rebuilt)
+
+
+@rule("fuse_batch_matmul", Softmax, use=Use.ALWAYS)
+def flattened_scores(op: Softmax, g: Editor) -> Tensor:
+    """SOFTMAX(RESHAPE(q @ k) + mask) = SOFTMAX(RESHAPE(q) @ RESHAPE(k) + mask)"""
+    return g.rebuilt(op, _scores_in_batch_of(g, op.x, op.x, _MAX_SCORING_STEPS))[0]
+
+
+@rule("fuse_batch_matmul", BatchMatMul, use=Use.ALWAYS)
+def flattened_probabilities(op: BatchMatMul, g: Editor) -> Tensor:
+    """RESHAPE(SOFTMAX(s)) @ v = RESHAPE(SOFTMAX(s) @ RESHAPE(v)), to fuse attention"""
+    probabilities = float_producer(g, float_producer(g, op.lhs, Reshape).x, Softmax).output
+    merges = probabilities.rank > op.lhs.rank and probabilities.shape[-2:] == op.lhs.shape[-2:]
+    require(merges, "the reshape does more than merge a batch")
+    return g.reshaped(_in_batch_of(g, op, probabilities, probabilities), op.output.shape)
 
 
 @rule("fuse_batch_matmul", Softmax, use=Use.DEFAULT)

@@ -4,7 +4,8 @@ from math import isfinite
 
 import numpy as np
 
-from roundel.ir import Tensor
+from roundel.ir import Shape, Tensor
+from roundel.ir.dims import shape_hint
 from roundel.ir.guards import active_env
 from roundel.ops import Operator
 from roundel.ops.math.division import Div, Pow
@@ -12,9 +13,10 @@ from roundel.ops.math.elementwise import Add, Mul, Sub
 from roundel.ops.math.reduction import Mean, Reduction
 from roundel.ops.math.unary import Sqrt
 from roundel.ops.nn.normalization import RmsNorm
+from roundel.ops.tensor.reshape_pad import Reshaping
 from roundel.passes.engine import patterns
 from roundel.passes.engine.affine import are_close, require_float, scaling
-from roundel.passes.engine.build_helpers import activated
+from roundel.passes.engine.build_helpers import activated, int32
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.matcher import (
     Match,
@@ -25,6 +27,7 @@ from roundel.passes.engine.matcher import (
     scalar,
 )
 from roundel.passes.engine.registry import Effect, Use, rule
+from roundel.passes.engine.reshape_helpers import match_reshape
 from roundel.passes.layout.permutation import Permuted, match_transpose, materialize
 
 #: The axes that INSTANCE_NORM pools, for each rank that it takes.
@@ -113,6 +116,62 @@ def layer_norm(op: Mul | Div | Add, g: Editor) -> Tensor:
     _require_last_axis(mean)
     deviations = g.add("SUB", mean.x, mean.output)
     return _with_gamma_and_beta(g, _rms_norm(g, deviations, epsilon), found, op)
+
+
+def _kept_shape(mean: Mean) -> Shape:
+    return tuple(1 if axis in mean.reduced_axes else dim for axis, dim in enumerate(mean.x.shape))
+
+
+def _standardized_rows(g: Editor, x: Tensor, epsilon: float) -> Tensor:
+    mean = g.add("MEAN", x, int32([x.rank - 1]), keep_dims=True)
+    return _rms_norm(g, g.add("SUB", x, mean), epsilon)
+
+
+@rule("fuse_layer_norm fuse_rmsnorm", Reshaping, use=Use.ALWAYS)
+def kept_axes(op: Reshaping, g: Editor) -> Tensor:
+    """RESHAPE(MEAN(x) + e) = MEAN(x) + e, if the reshape restores axes that the mean can keep"""
+    total = float_producer(g, op.x, Add)
+    mean = float_producer(g, total.a, Mean)
+    restores = not mean.keep_dims and op.output.shape == _kept_shape(mean)
+    require(restores and total.b.rank == 0, "the reshape does something else")
+    return g.rebuilt(total, *g.rebuilt(mean, mean.x, mean.axes, keep_dims=True), total.b)[0]
+
+
+@rule("fuse_layer_norm", Add, effect=Effect.ROUNDING, use=Use.ALWAYS)
+def layer_norm_by_flat_statistics(op: Add, g: Editor) -> Tensor:
+    """x * f + (0 - f * MEAN(x)) = RMS_NORM(x - MEAN(x)), where f = 1 / sqrt(variance + e)"""
+    require_float(op)
+    found = match(g, patterns.STANDARDIZATION_BY_FLAT_STATISTICS, op)
+    x, rows = found["x"], (*found["x"].shape[:-1], 1)
+    for name in ("mean", "variance"):
+        require(_kept_shape(found.op(name, Mean)) == rows, "it does not reduce just the last axis")
+    for name in ("mean", "factor", "shift"):
+        shape = found.tensors.get(f"kept_{name}", found[name]).shape
+        is_aligned = found[name].shape == found["mean"].shape
+        require(is_aligned and (1,) * (x.rank - len(shape)) + shape == rows, "the rows differ")
+    return activated(g, _standardized_rows(g, x, _epsilon(found)), activation_of(op))
+
+
+@rule("fuse_layer_norm", Add, effect=Effect.ROUNDING, use=Use.ALWAYS)
+def group_norm(op: Add, g: Editor) -> Tensor:
+    """A group norm whose gamma and beta are merged into its statistics = a layer norm of groups"""
+    require_float(op)
+    found = match(g, patterns.GROUP_NORM, op)
+    x, image = found["x"], found["image"]
+    is_grouped = match_reshape(g, x, shared=True).x is image and x.rank == 4 and image.rank > 1
+    require(is_grouped and set(_checked_mean(found).reduced_axes) == {2, 3}, "it has no groups")
+    batch, groups, members, pixels = x.shape
+    channels = (groups * members, *[1] * (image.rank - 2))
+    require(
+        image.shape[:2] == (batch, groups * members)
+        and found["gamma"].shape == found["beta"].shape == (1, groups, members, 1)
+        and found["kept_factor"].shape == found["kept_shift"].shape == (batch, *channels),
+        "gamma and beta are not those of the channels",
+    )
+    rows = g.reshaped(image, (batch, groups, members * pixels))
+    y = g.reshaped(_standardized_rows(g, rows, _epsilon(found)), image.shape)
+    gamma, beta = (g.constant(found[n]).reshape(shape_hint(channels)) for n in ("gamma", "beta"))
+    return g.add("ADD", g.add("MUL", y, gamma), beta, fused_activation_function=activation_of(op))
 
 
 @rule("fuse_instnorm", Mul, Div, Add, effect=Effect.ROUNDING, use=Use.ALWAYS)
