@@ -50,15 +50,15 @@ def load(tmp_path):
 def test_saving_and_loading_loses_nothing(tmp_path, suffix):
     roundel.Model(exotic_model()).save(tmp_path / f"a{suffix}")
     model = ModelFile(tmp_path / f"a{suffix}").model
-    custom, iota = model.main.nodes
+    custom, window = model.main.nodes
     x, absent, nibbles, sparse, state = custom.inputs
     assert (model.description, model.attachments) == ("described", exotic_model().attachments)
     assert model.metadata == exotic_model().metadata
-    assert model.signatures == (Signature("serve", 0, (("in", x),), (("out", iota.outputs[0]),)),)
+    assert model.signatures == (Signature("serve", 0, (("in", x),), (("out", window.outputs[0]),)),)
     assert (model.main.debug_metadata_index, model.main.tensors[0].name) == (4, "unused")
     assert (custom.custom_code, custom.version, absent) == ("Mine", 3, None)
     assert custom.extras["custom_options"].tolist() == [1, 2, 3]
-    assert iota.options == ("StablehloIotaOptions", {"iota_dimension": 5})
+    assert window.options == ("ReduceWindowOptions", {"reduce_function": 5})
     assert (x.name, x.quantization.maximum, x.extras) == ("x é\n", [2], {"has_rank": True})
     assert (nibbles.dtype, nibbles.quantization.details.fields["block_size"]) == (DType.UINT4, 32)
     axis = sparse.extras["sparsity"].fields["dim_metadata"][0]

@@ -1,14 +1,11 @@
 """Norms and attention, as litert-torch decomposes them, reach the fused operators."""
 
-import numpy as np
 import pytest
 
-from roundel.compiler.patterns.attention import FusedAttention
-from roundel.compiler.pipeline import run_stages_as_declared
+from roundel.compiler.pipeline import compile_declared
+from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
-from roundel.lang.targets import choose_target
 from tests.support.optimizing import assert_same_results, operators
-from  import steps_of
 from tests.support.sketch import F32, Sketch
 
 
@@ -62,4 +59,5 @@ def test_attention_with_its_heads_merged_into_the_batch_is_fused(batch):
     y = masked.apply("SOFTMAX", beta=1.0).reshape([batch * 2, 5, 7]).matmul(v)
     case = s.case(y.tensor)
     assert_same_results(*case)
-    assert "FUSED_ATTENTION" in steps_of(case.model)
+    steps = compile_declared(link(case.model), TARGETS["avx2"]).manifest.steps
+    assert [name for step in steps for name in step.operators] == ["FUSED_ATTENTION"]

@@ -147,7 +147,7 @@ def exotic_model():
             extras=extras,
         ),
         Node(
-            "STABLEHLO_IOTA", (middle,), (y,), Record("StablehloIotaOptions", {"iota_dimension": 5})
+            "REDUCE_WINDOW", (middle,), (y,), Record("ReduceWindowOptions", {"reduce_function": 5})
         ),
     )
     graph = Graph((x,), (y,), nodes, "main", (Tensor("unused", F32, ()),), debug_metadata_index=4)
