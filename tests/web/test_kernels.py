@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import roundel
+from roundel.errors import UnsupportedError
 from roundel.ir import Quantization, Symbol, Tensor
 from roundel.kernels.arithmetic.double_requant import double_requant
 from roundel.kernels.gemm import operands
@@ -23,7 +24,12 @@ BATCH, HEIGHT, WIDTH = (Symbol(name).dim for name in ("batch", "height", "width"
 
 @given(case=st.one_of(list(FAMILIES.values())))
 def test_operator_equals_reference(js, tmp_path, case):
-    assert_web_agrees(js, tmp_path / "package", case.model, case.inputs, case.inputs)
+    try:
+        assert_web_agrees(js, tmp_path / "package", case.model, case.inputs, case.inputs)
+    except UnsupportedError as error:
+        # No package, for any platform, can hold such a model.
+        assume("data decides a rank or an axis" not in str(error))
+        raise
 
 
 @pytest.mark.parametrize("dtype", [F32, I8])
