@@ -10,7 +10,7 @@ from xxhash import xxh64_intdigest
 
 import roundel
 from roundel.formats.package.compiled import CompiledFile
-from roundel.ir import DType, Symbol
+from roundel.ir import DType, Symbol, Tensor
 from tests.support.models.control_flow import accumulator, repeated_dense
 from tests.support.sketch import F32, Sketch
 from tests.support.web import JavaScriptError, assert_web_agrees, compiled
@@ -183,6 +183,19 @@ def test_loops_broadcasts_and_sizes_that_depend_on_data(js, tmp_path):
     assert_web_agrees(
         js, tmp_path / "p", model, *([s.random(F32, [n, 2]) for n in r] for r in rows)
     )
+
+
+@pytest.mark.parametrize("placeholder", [(), (1, 1)])
+def test_an_output_whose_declared_shape_is_a_placeholder(js, tmp_path, placeholder):
+    s = Sketch(dtype=F32)
+    x, multiples = s.operand([3, 2]), s.given(np.int32([2, 4]))
+    (tiled,) = s.add_all("TILE", [x, multiples], [Tensor("tiled", F32, placeholder)])
+    model, inputs = s.case(tiled, s.add("NEG", x))
+    assert_web_agrees(js, tmp_path / "web", model, inputs)
+    shape = js(OPEN + "return s.outputs[0].shape", source=tmp_path / "web")
+    assert list(map(type, shape)) == [str, str]
+    native = roundel.compile(roundel.Model(model), tmp_path / "native", target="host", threads=1)
+    assert [y.shape for y in roundel.Session(native).run(*inputs)] == [(6, 8), (3, 2)]
 
 
 def test_memory_grows_with_the_shapes_and_no_further(js, tmp_path):

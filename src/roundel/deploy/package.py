@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
+from roundel.compiler.program import Manifest as ProgramManifest
 from roundel.deploy.machine_code import program_code, support_code
 from roundel.deploy.platforms import Platform
-from roundel.deploy.records import entry_point, stored_program
+from roundel.deploy.records import entry_point, stored_program, with_compiled_outputs
 from roundel.deploy.variants import Variants
 from roundel.errors import OptionError
 from roundel.files import PathLike
@@ -51,12 +52,14 @@ def write_compiled(
     def pieces() -> Iterator[Content]:
         writer = BlobWriter()
         links: dict[str, list[ProgramLink]] = {target.isa.name: [] for target in targets}
+        manifests: dict[int, list[ProgramManifest]] = {graph: [] for graph in graphs}
         jobs = list(product(targets, threads, graphs))
         for done, (target, count, graph) in enumerate(jobs, 1):
-            for link in _add_programs(
+            for link, compiled in _add_programs(
                 writer, graph, graphs[graph], target.with_options(threads=count), platform
             ):
                 links[target.isa.name].append(link)
+                manifests[graph].append(compiled)
                 yield from writer.drain()
             if progress:
                 progress(done / len(jobs))
@@ -70,7 +73,8 @@ def write_compiled(
             for isa in (target.isa for target in targets)
         )
         origin = len(content), checksum(content) if content else 0
-        writer.finish(Index(platform.name, *origin, 8 * POOL_WORDS, entry_points, sets))
+        entries = tuple(with_compiled_outputs(e, manifests[e.graph]) for e in entry_points)
+        writer.finish(Index(platform.name, *origin, 8 * POOL_WORDS, entries, sets))
         yield from writer.drain()
 
     manifest = Manifest((COMPILED_NAME,)).to_json()
@@ -107,14 +111,15 @@ def _resized(model: Model, shapes: InputShapes) -> Variants:
 
 def _add_programs(
     writer: BlobWriter, graph: int, forms: Sequence[Variants], target: Target, platform: Platform
-) -> Iterator[ProgramLink]:
+) -> Iterator[tuple[ProgramLink, ProgramManifest]]:
     """`forms` are the graph with each of the shapes that were asked for, and then as declared."""
     for number, form in enumerate(forms):
         is_compiled = False
         for program in form.programs(target):
             is_compiled = True
             record = stored_program(program, program_code(program, target.isa, platform), writer)
-            yield ProgramLink(graph, target.options.threads, writer.add(encode(record)))
+            link = ProgramLink(graph, target.options.threads, writer.add(encode(record)))
+            yield link, program.manifest
         # The shapes that were asked for may stand in for those that the model declares.
         if not is_compiled and not 0 < number == len(forms) - 1:
             raise form.obstacle()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from roundel.compiler.program import Manifest, Port, Program
+from roundel.errors import UnsupportedError
 from roundel.formats.package.compiled import (
     Axis,
     BlobWriter,
@@ -11,6 +12,7 @@ from roundel.formats.package.compiled import (
     StoredProgram,
     StoredVariable,
 )
+from roundel.ir import Dim
 from roundel.ir.guards import Guard
 from roundel.runtime.lazy_graph import LazyGraph
 
@@ -24,8 +26,37 @@ def entry_point(key: str, graph: int, subject: LazyGraph, other_names: Sequence[
     return EntryPoint(key, graph, inputs, tuple(map(_stored_port, interface.outputs, other_names)))
 
 
+def with_compiled_outputs(entry: EntryPoint, manifests: Sequence[Manifest]) -> EntryPoint:
+    """Corrects the outputs' shapes by those of the entry point's programs.
+
+    Where data decides a shape, a model's file declares only a placeholder, often of another rank.
+    """
+    outputs = []
+    for number, port in enumerate(entry.outputs):
+        shapes = [manifest.outputs[number].shape for manifest in manifests]
+        if len(set(map(len, shapes))) > 1:
+            raise UnsupportedError(
+                f"the rank of output {port.name!r} depends on the inputs' shapes",
+                remedy="fix those with roundel edit, or use Session",
+            )
+        compiled = tuple(
+            _axis(dims[0]) if len(set(dims)) == 1 else Axis(-1, f"output{number}_axis{axis}")
+            for axis, dims in enumerate(zip(*shapes, strict=True))
+        )
+        is_right = len(port.axes) == len(compiled) and all(
+            declared.size in (-1, axis.size)
+            for declared, axis in zip(port.axes, compiled, strict=True)
+        )
+        outputs.append(port if is_right else port._replace(axes=compiled))
+    return entry._replace(outputs=tuple(outputs))
+
+
+def _axis(dim: Dim) -> Axis:
+    return Axis(dim, "") if isinstance(dim, int) else Axis(-1, str(dim))
+
+
 def _stored_port(port: Port, alias: str) -> StoredPort:
-    axes = tuple(Axis(d, "") if isinstance(d, int) else Axis(-1, str(d)) for d in port.shape)
+    axes = tuple(map(_axis, port.shape))
     scale, item_bytes = float(port.scale or 0), port.dtype.numpy.itemsize
     return StoredPort(port.name, alias, port.dtype.value, item_bytes, scale, port.zero_point, axes)
 
