@@ -45,6 +45,10 @@ def start(host_library, built_once, tmp_path):
             if architecture() != "x86_64":
                 pytest.skip("the driver for x86-64 is built only on x86-64")
             command = [program("qemu-x86_64"), "-cpu", "Haswell,-check", *command]
+        elif cpu and cpu.startswith("cortex-a15"):
+            tools = "arm-linux-gnueabihf-gcc", "armv7-linux", "-static"
+            folder = built_once("c-armv7", lambda into: library.build_static(into, *tools))
+            command = [program("qemu-arm"), "-cpu", cpu, folder / "driver"]
         elif cpu:
             tools = "aarch64-linux-gnu-gcc", "aarch64-linux", "-static"
             folder = built_once("c-aarch64", lambda into: library.build_static(into, *tools))

@@ -21,6 +21,7 @@ _CPUS = {
     "Haswell": ("x86_64-linux", "avx2"),
     "cortex-a53": ("aarch64-linux", "neon"),
     "max": ("aarch64-linux", "neon-i8mm"),
+    "cortex-a15": ("armv7-linux", "armv7-neon"),
 }
 
 

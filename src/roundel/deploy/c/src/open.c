@@ -160,6 +160,11 @@ NNFW_STATUS roundel_pick_instruction_set(const Package *package, const Instructi
     }
     roundel_append(names, sizeof names, "%s%s", *names ? ", " : "", set->name);
   }
+#if defined(__arm__)
+  if (!roundel_cpu_has("neon")) {
+    return FAIL(error, "this CPU has no NEON, which packages need; use C from roundel export");
+  }
+#endif
   return FAIL(error,
               "the package has no code for this CPU, but only for %s; compile it without --target",
               names);
