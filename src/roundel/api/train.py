@@ -13,7 +13,7 @@ from roundel.options import real_number, whole_number
 from roundel.training.examples import Examples
 from roundel.training.fitting import Progress, TrainingLoop
 from roundel.training.metrics import ACCURACY, METRICS
-from roundel.training.network import Network
+from roundel.training.new_head import fit_head, parse_head
 from roundel.training.reading import read_examples
 from roundel.training.settings import CROSS_ENTROPIES, Settings, choice
 from roundel.training.targets import infer_objectives, prepare_targets
@@ -26,7 +26,8 @@ class Training(NamedTuple):
     model: Model
     #: For each epoch: `loss`, each metric, and the same again as `validation_loss` and so on.
     history: list[dict[str, float]]
-    #: The resolved settings, with the names of the trained tensors as `layers`.
+    #: The resolved settings, with the names of the trained tensors as `layers`, and as `head`
+    #: either "keep" or the number of classes of a new one.
     settings: dict[str, Any]
 
     def save(self, path: PathLike) -> None:
@@ -45,6 +46,7 @@ def train(
     learning_rate: float | None = None,
     loss: str | Sequence[str] | None = None,
     layers: int | str | Iterable[str] | None = None,
+    head: str | int = "auto",
     validation: object = None,
     metrics: str | Iterable[str] | None = None,
     checkpoint: PathLike | None = None,
@@ -58,6 +60,8 @@ def train(
 
     `layers` is how many of the last layers to train, or their names. `validation` is more data, or
     the fraction of `data` to hold out. Training resumes from `checkpoint`, if that file exists.
+    `head` is "keep", "new" or the number of classes of a new last layer. With "auto", the model
+    gets a new one, and warns of it, only if its own cannot hold the data's classes.
     """
     original = inlined_ir_of(model)
     explicit = {
@@ -75,9 +79,8 @@ def train(
         whole_number("checkpoint_every", checkpoint_every, 1)
         if checkpoint is None:
             raise OptionError("checkpoint_every is given, but no checkpoint")
-    network = Network(original, settings.layers)
     data = data if isinstance(data, Data) else Data(data)
-    examples = read_examples(network, data, targets)
+    network, examples, new_classes = fit_head(original, parse_head(head), settings, data, targets)
     settings = infer_objectives(examples, network, settings)
     examples = prepare_targets(examples, network, settings)
     held_out: Examples | None = None
@@ -95,5 +98,5 @@ def train(
     if checkpoint is not None:
         loop.keep_checkpoints(as_path(checkpoint, "the path of a checkpoint"), checkpoint_every)
     loop.run(progress)
-    resolved = asdict(settings) | {"layers": trainer.trained}
+    resolved = asdict(settings) | {"layers": trainer.trained, "head": new_classes or "keep"}
     return Training(Model(trainer.model()), loop.position.history, resolved)

@@ -51,6 +51,15 @@ def train(
     class_axis: options.ClassAxis = None,
     last: options.Last = None,
     layer: options.Layers = None,
+    head: Annotated[
+        str,
+        option(
+            "--head",
+            "auto|keep|new|N",
+            "Keep the last layer, or replace it for the data's classes or for N classes. "
+            "auto replaces it only if the data's classes do not fit it.",
+        ),
+    ] = "auto",
     metric: Annotated[
         list[str] | None,
         option("--metric", "NAME", "accuracy, mse, mae or categorical. May be repeated."),
@@ -94,6 +103,9 @@ def train(
     expect_destination(output, "model", *MODEL, keep=data)
     if checkpoint and os.path.realpath(checkpoint) == os.path.realpath(output):
         raise OptionError("the checkpoint and the output are the same file")
+    if head == "auto" and os.path.realpath(model) == os.path.realpath(output):
+        # The file may hold the only copy of the old head.
+        head = "keep"
     open_samples = partial(options.chosen_data, classes=classes, label_column=label_column)
     samples = open_samples(data, data_format, mean, deviation, resize, limit)
     held_out: object = None
@@ -123,6 +135,7 @@ def train(
             loss=loss,
             class_axis=class_axis or None,
             layers=options.chosen_layers(last, layer),
+            head=head,
             validation=held_out,
             metrics=metric or None,
             checkpoint=checkpoint,
@@ -141,6 +154,8 @@ def train(
     else:
         show_classes(samples)
         how = f"by {settings['optimizer']} on {settings['loss']}"
+        if settings["head"] != "keep":
+            how += f", with a new head of {settings['head']} classes"
         say(f"Wrote {output}: {len(settings['layers'])} tensors trained {how}")
 
 

@@ -172,7 +172,8 @@ class ModelWeights:
                 "none of the chosen operators has float weights"
                 if self.layers
                 else "the model has no float weights to train",
-                remedy="train before quantizing, or quantize with the last layers left in float32",
+                remedy="train before quantizing, quantize with the last layers left in float32, "
+                "or give a classifier a float head with --head new",
             )
         return _parameters_of(layers)
 

@@ -41,10 +41,12 @@ class _Column:
         return np.asarray(np.memmap(self._file, self._dtype, "r", shape=(self.count, *self._shape)))
 
 
-def read_examples(network: Network, data: object, targets: object = None) -> Examples:
+def read_examples(
+    network: Network, data: object, targets: object = None, description: Description | None = None
+) -> Examples:
     """Reads the data, with a stack of `targets` for each output or else with its own labels."""
     request = for_model(
-        data, Description(network.model), "trained" if targets is None else "unused"
+        data, description or Description(network.model), "trained" if targets is None else "unused"
     )
     if targets is None and _is_pair(request.source, len(network.inputs)):
         request.source, targets = request.source  # type: ignore[misc]

@@ -4,6 +4,9 @@ The field numbers are those of `metadata_schema.fbs` in TFLite Support.
 """
 
 import struct
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from math import isfinite
 from typing import NamedTuple
 
@@ -85,14 +88,29 @@ def _sample_rate(tensor: Table) -> int | None:
     return int(rate) or None
 
 
+def with_labels(model: Model, labels: Sequence[str]) -> Model:
+    """Writes new class names into the label files that are attached to the first graph, if any."""
+    names: set[str] = set()
+    # Metadata that is missing or damaged names no file.
+    with suppress(KeyError, ValueError, TypeError, IndexError, struct.error):
+        root = _table_at(bytes(dict(model.metadata)[_NAME]), 0)
+        names.update(_label_files(_tables(_tables(root, _MODEL_SUBGRAPHS)[0], _SUBGRAPH_OUTPUTS)))
+    text = "".join(f"{label}\n" for label in labels).encode(errors="replace")
+    files = tuple((name, text if name in names else old) for name, old in model.attachments)
+    return replace(model, attachments=files)
+
+
 def _labels(outputs: list[Table], attachments: dict[str, bytes]) -> tuple[str, ...]:
+    content = attachments.get(next(_label_files(outputs), ""), b"")
+    return tuple(map(str.strip, content.decode("utf-8-sig", "replace").splitlines()))
+
+
+def _label_files(outputs: list[Table]) -> Iterator[str]:
     for output in outputs:
         for file in _tables(output, _TENSOR_FILES):
             offset = file.Offset(field_slot(_FILE_NAME))
             if offset and _byte(file, _FILE_TYPE) == _TENSOR_AXIS_LABELS:
-                content = attachments.get(file.String(file.Pos + offset).decode(), b"")
-                return tuple(map(str.strip, content.decode("utf-8-sig", "replace").splitlines()))
-    return ()
+                yield file.String(file.Pos + offset).decode()
 
 
 def _table_at(content: bytes, pointer: int) -> Table:
