@@ -44,6 +44,12 @@ $(BIN)/pip:
 $(BIN)/uv: | $(BIN)/pip
 	$(INSTALL_pip) uv
 
+# Always by pip, whose settings can name PyTorch's small CPU build, as CONTRIBUTING.md shows.
+$(VENV)/.torch: | $(BIN)/pip
+	$(INSTALL_pip) --no-deps --no-compile "torch==2.13.0; python_version < '3.15'"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.torch
 $(VENV)/.core: EXTRAS :=
 $(VENV)/.dev: EXTRAS := [dev]
 $(VENV)/.core $(VENV)/.dev: pyproject.toml | $(BIN)/$(INSTALLER)

@@ -15,6 +15,7 @@ from roundel.errors import (
 )
 
 if TYPE_CHECKING:
+    from roundel.api.convert import convert
     from roundel.api.deploy import compile
     from roundel.api.diff import Comparison, Data, Difference, diff
     from roundel.api.export import export
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
         Generation,
         LanguageModel,
         TextComparison,
-        convert,
         diff_text,
         generate,
     )
@@ -83,13 +83,11 @@ __all__ = [
 _LAZY_NAMES = {
     "model": ("Model", "load"),
     "session": ("Session", "register_operator"),
+    "convert": ("convert",),
     "diff": ("Comparison", "Data", "Difference", "diff"),
     "deploy": ("compile",),
     "export": ("export",),
-    "language": (
-        *("Generation", "LanguageModel", "TextComparison"),
-        *("convert", "diff_text", "generate"),
-    ),
+    "language": ("Generation", "LanguageModel", "TextComparison", "diff_text", "generate"),
     "optimize": ("optimize",),
     "package": ("pack", "partition"),
     "quantize": ("calibrate", "quantize"),

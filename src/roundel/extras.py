@@ -29,6 +29,7 @@ EXTRAS = {
         "tqdm": "tqdm>=4.60",
     },
     "onnx": {"onnx": "onnx>=1.18"},
+    "torch": {"onnxscript": "onnxscript>=0.6", "torch": "torch>=2.10"},
     "verify": {"ziglang": "ziglang>=0.14"},
 }
 
@@ -48,8 +49,9 @@ def install_hint(module: str) -> str:
     It names the packages, since the folder or wheel that Roundel came from may be gone.
     """
     extra = next(name for name, modules in EXTRAS.items() if module in modules)
-    # A language model needs all of its extra. Others come alone, as not all have wheels everywhere.
-    requirements = list(EXTRAS[extra].values()) if extra == "llm" else [EXTRAS[extra][module]]
+    # Two extras are needed whole. Other packages come alone, as not all have wheels everywhere.
+    is_whole = extra in ("llm", "torch")
+    requirements = list(EXTRAS[extra].values()) if is_whole else [EXTRAS[extra][module]]
     return f"it is in the [{extra}] extra, or add it with: {install_command(*requirements)}"
 
 

@@ -98,7 +98,7 @@ def test_a_short_flag_means_the_same_in_every_command():
 
 #: Arguments that are objects, or that the command spells in another way.
 UNLIKE_A_FLAG = {
-    "convert": {"model"},
+    "convert": {"model", "example", "example_kwargs", "dynamic_shapes"},
     "diff": {"first", "second", "executor", "progress"},
     "export": {"model", "progress"},
     "optimize": {"model"},
@@ -121,7 +121,7 @@ def test_the_install_hints_have_the_projects_requirements():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]
-    assert extras.pop("all") == [f"roundel[{','.join(EXTRAS)}]"]
+    assert extras.pop("all") == [f"roundel[{','.join(sorted(EXTRAS.keys() - {'torch'}))}]"]
     del extras["dev"]
     stated = {name: [line.partition(";")[0] for line in lines] for name, lines in extras.items()}
     assert stated == {name: list(modules.values()) for name, modules in EXTRAS.items()}

@@ -10,6 +10,7 @@ import roundel
 from roundel.compat.onecc.plan import TOOLS
 from roundel.ir import DType, Tensor
 from tests.support.onecc import SAMPLES, ops
+from tests.support.pytorch import save_state_dict
 from tests.support.sketch import F32, Sketch
 
 PAGE = (Path(__file__).parents[2] / "docs" / "from-one.md").read_text()
@@ -39,6 +40,7 @@ def paired_model():
 def lay_out(desk):
     desk.add_onnx()
     desk.add_samples()
+    save_state_dict()
     np.save("x.npy", SAMPLES[0])
     Path("model.cfg").write_text(CONFIGURATION)
     Path("model.part").write_text("[partition]\nbackends=cpu,npu\ndefault=cpu\n[OPCODE]\nRELU=npu")

@@ -30,7 +30,7 @@ def test_every_guide_has_a_test():
 
 
 def test_a_pytorch_image_model_to_int8(desk, rng):
-    """The two lines of PyTorch are not run: an ONNX file of five operators stands in for theirs."""
+    """An ONNX file of five operators stands in for the PyTorch module."""
     image = package("PIL.Image")
     package("ai_edge_litert")
     filters, weights = (rng.normal(size=s).astype(np.float32) for s in ((8, 3, 1, 1), (10, 8)))
@@ -41,11 +41,10 @@ def test_a_pytorch_image_model_to_int8(desk, rng):
     for name, number in places.items():
         Path(name).parent.mkdir(exist_ok=True)
         image.fromarray(pictures[number]).save(f"{name}.jpg")
-    export = 'torch.onnx.export(module.eval(), (torch.zeros(1, 3, 224, 224),), "resnet18.onnx")'
+    module = '(module, "resnet18.circle", example=(torch.zeros(1, 3, 224, 224),))'
+    stand_ins = {"import torch": "", module: '("resnet18.onnx", "resnet18.circle")', **BRIEFLY}
 
-    printed, names = follow(
-        "pytorch-to-int8.md", desk.roundel, {"import torch": "", export: "", **BRIEFLY}
-    )
+    printed, names = follow("pytorch-to-int8.md", desk.roundel, stand_ins)
 
     (port,) = roundel.load("resnet18.tflite").inputs
     assert (port.dtype, port.shape) == ("int8", (1, 224, 224, 3))

@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 import warnings
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -69,6 +70,9 @@ def coded_model():
 
 class TensorFlow:
     """Its graphs are JSON lists of node names. It notes how it is called."""
+
+    # PyTorch looks for TensorFlow as it is imported.
+    __spec__ = ModuleSpec("tensorflow", None)
 
     def __init__(self):
         self.calls = []

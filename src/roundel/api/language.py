@@ -1,16 +1,12 @@
-"""Implements `roundel.convert`, and text generation and evaluation for language models."""
+"""Implements text generation and evaluation for language models."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from roundel.api.model import AnyModel, Model, as_path, load, source_of
-from roundel.errors import OptionError
+from roundel.api.model import AnyModel, as_path, source_of
 from roundel.files import PathLike
 from roundel.llm import scoring
 from roundel.llm.chat import Messages
-from roundel.llm.checkpoint import names_checkpoint
 from roundel.llm.decoding.json_schema import Schema, SchemaConstraint
 from roundel.llm.decoding.sampling import Sampler, SamplingSettings
 from roundel.llm.decoding.stop_strings import StopStrings
@@ -21,62 +17,7 @@ from roundel.llm.prompts import prompt_tokens
 from roundel.llm.scoring import TextComparison
 from roundel.progress import Progress
 
-__all__ = ["Generation", "LanguageModel", "TextComparison", "convert", "diff_text", "generate"]
-
-
-def convert(
-    model: PathLike,
-    output: PathLike | None = None,
-    *,
-    weights: bool = False,
-    context: int | None = None,
-    seed: int = 0,
-    to: str | None = None,
-    kv_cache: str | None = None,
-    progress: Progress | None = None,
-) -> Model:
-    """Returns the model in a file, in a checkpoint's folder or on the Hugging Face hub.
-
-    The model is also saved to `output`, if that is given. `context` is a language model's context
-    length in tokens. `weights` is as for `Model.save`, and `seed` as for `load`.
-
-    With `to`, which is "q4_0" or "q8_0", a language model is quantized as it is read, so that its
-    float weights are never in memory together. `kv_cache` is then as for `quantize`.
-    """
-    name = as_path(model, "a path, or a name on the hub")
-    if names_checkpoint(name):
-        from roundel.llm.conversion import convert_checkpoint
-
-        converted = Model(
-            convert_checkpoint(name, context, to=to, kv_cache=kv_cache, progress=progress)
-        )
-    else:
-        converted = load(name, seed=seed)
-        if context is not None:
-            raise OptionError(
-                f"a context is set when a checkpoint is converted, and {name} is none"
-            )
-        if to is not None or kv_cache is not None:
-            raise OptionError(
-                f"only a language model's checkpoint is quantized as it is converted, "
-                f"and {name} is none",
-                remedy="use roundel quantize",
-            )
-    if output is not None:
-        if not weights:
-            _expect_source_survives(name, as_path(output, "a path"))
-        converted.save(output, weights=weights)
-    return converted
-
-
-def _expect_source_survives(source: str, output: str) -> None:
-    """Checks that a recipe without weights does not replace the only file that has them."""
-    with suppress(OSError):
-        if output.lower().endswith(".recipe") and Path(output).samefile(source):
-            raise OptionError(
-                f"writing a recipe without weights to {output} would destroy its source",
-                remedy="choose another name, or give weights=True",
-            )
+__all__ = ["Generation", "LanguageModel", "TextComparison", "diff_text", "generate"]
 
 
 class LanguageModel:

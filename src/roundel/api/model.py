@@ -11,6 +11,7 @@ from roundel.compiler.program import Port
 from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.formats.package.detection import compiled_file_of
+from roundel.formats.pytorch import is_torch_model
 from roundel.formats.source import ModelFile
 from roundel.ir.locks import importing
 from roundel.runtime.code_cache.model_cache import open_model
@@ -101,22 +102,34 @@ class ModelProto(Protocol):
     def SerializeToString(self) -> bytes: ...  # noqa: N802
 
 
-StoredModel: TypeAlias = PathLike | bytes | bytearray | memoryview | ModelProto
+class ExportedProgram(Protocol):
+    """A `torch.export.ExportedProgram`, described without importing `torch`."""
+
+    @property
+    def graph_signature(self) -> object: ...
+
+
+StoredModel: TypeAlias = PathLike | bytes | bytearray | memoryview | ModelProto | ExportedProgram
 AnyModel: TypeAlias = Model | StoredModel
 
 
 def load(path: StoredModel, *, seed: int = 0) -> Model:
-    """Reads and checks a TFLite, Circle or ONNX file, a recipe or an nnpackage, whatever its name.
+    """Reads and checks a TFLite, Circle, ONNX or .pt2 file, a recipe or an nnpackage, by content.
 
-    In place of a path, it takes a file's bytes or an `onnx.ModelProto`. `seed` seeds the constants
-    that a recipe fills with random values.
+    In place of a path, it takes a file's bytes, an `onnx.ModelProto` or an `ExportedProgram`.
+    `seed` seeds the constants that a recipe fills with random values.
     """
     file = _in_memory(path, seed)
     return Model(file or ModelFile(as_path(path, "the path or the bytes of a model"), seed=seed))
 
 
-def _in_memory(model: object, seed: int = 0) -> ModelFile | None:
-    """Returns a copy of a model that is given as bytes or as an ONNX message."""
+def _in_memory(model: object, seed: int = 0) -> ir.Model | ModelFile | None:
+    """Returns a copy of a model that is given as bytes, as an ONNX message or by PyTorch."""
+    if is_torch_model(model):
+        with importing():
+            from roundel.formats.pytorch.exporter import convert_torch
+
+        return convert_torch(model)
     if isinstance(model, bytes | bytearray | memoryview):
         return ModelFile.of_bytes(bytes(model), seed=seed)
     if getattr(getattr(model, "DESCRIPTOR", None), "full_name", "") != "onnx.ModelProto":

@@ -51,6 +51,9 @@ def convert(
         str | None,
         options.option("--kv-cache", "TYPE", "For a quantized one: int8 (the default) or float32."),
     ] = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Let a .pt2 file run any code that it holds.")
+    ] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model in another format.
@@ -65,7 +68,7 @@ def convert(
         raise typer.BadParameter("give OUTPUT, the file to write")
     loses_weights = output.suffix.lower() == ".recipe" and not weights
     expect_destination(output, "model", *MODEL, keep=[Path(model)] if loses_weights else [])
-    from roundel.api import language
+    import roundel
     from roundel.llm import hub
 
     with ExitStack() as shown:
@@ -73,12 +76,13 @@ def convert(
         # A download shows a bar of its own, so this one then waits for the first report.
         if not hub.is_name(model):
             bar()
-        converted = language.convert(
+        converted = roundel.convert(
             model,
             context=context,
             seed=seed,
             to=to,
             kv_cache=kv_cache,
+            trust_code=trust_code,
             progress=lambda done: bar()(done),
         )
     with progress("Writing"):

@@ -18,8 +18,8 @@ def onecc(
         list[str] | None,
         typer.Argument(
             metavar="COMMAND",
-            help="import tflite|onnx|tf|bcq, optimize, quantize, pack, partition, codegen, "
-            "profile, infer or create-quant-dataset. Each has its own --help.",
+            help="import tflite|onnx|pytorch|tf|bcq, optimize, quantize, pack, partition, "
+            "codegen, profile, infer or create-quant-dataset. Each has its own --help.",
         ),
     ] = None,
     config: Annotated[

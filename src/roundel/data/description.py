@@ -30,9 +30,9 @@ class Description:
 
     @cached_property
     def _tflite(self) -> Model | None:
-        """The model, unless it is an ONNX file, which has no signatures or TFLite metadata."""
-        is_onnx = isinstance(self._source, Path) and self._source.suffix.lower() == ".onnx"
-        return None if is_onnx else self._model
+        """The model, unless it is ONNX or `.pt2`, which have no signatures or TFLite metadata."""
+        suffix = self._source.suffix.lower() if isinstance(self._source, Path) else ""
+        return None if suffix in (".onnx", ".pt2") else self._model
 
     def _graph(self, model: Model) -> int:
         return next((s.graph for s in model.signatures if s.key == self._signature), 0)

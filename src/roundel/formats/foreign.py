@@ -9,7 +9,8 @@ from pathlib import Path
 from roundel.errors import FileError
 
 _KINDS = {
-    ".pt .pth .pt2 .ckpt": "export a PyTorch model with torch.onnx.export first",
+    ".pt .pth .ckpt .mar": "import a PyTorch model with roundel onecc import pytorch, or save it "
+    "with torch.export.save or torch.onnx.export",
     ".pb .keras": "import a TensorFlow model with roundel onecc import tf",
     ".h5 .hdf5": "give data with --data, and a Keras model to roundel onecc import tf",
     ".safetensors .gguf": "give roundel convert a language model's folder or its name on the hub",

@@ -223,6 +223,11 @@ class ModelFile:
 
             named = self._named_axes
             return read_onnx(self._onnx, self._unrolled, strided=strided, named_axes=named), False
+        if self.format == "pt2":
+            with importing():
+                from roundel.formats.pytorch.pt2 import read_pt2
+
+            return read_pt2(self.content, self._unrolled), False
         if self.format == "recipe":
             with importing():
                 from roundel.formats.recipe.grammar import parse_recipe

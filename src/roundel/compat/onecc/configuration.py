@@ -11,7 +11,8 @@ from roundel.formats.ini import parse_ini
 
 #: The tools, in the order in which they run.
 STEPS = (
-    *("one-import-bcq", "one-import-onnx", "one-import-tf", "one-import-tflite"),
+    *("one-import-bcq", "one-import-onnx", "one-import-pytorch"),
+    *("one-import-tf", "one-import-tflite"),
     *("one-optimize", "one-quantize", "one-pack", "one-codegen", "one-profile"),
     *("one-partition", "one-infer"),
 )

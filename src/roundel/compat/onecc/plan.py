@@ -14,13 +14,14 @@ from roundel.compat.onecc.launchers import Backend, Codegen, Infer, Launcher, Pr
 from roundel.compat.onecc.optimize import Optimize
 from roundel.compat.onecc.package import Pack, Partition
 from roundel.compat.onecc.presets import preset
+from roundel.compat.onecc.pytorch import ImportPytorch
 from roundel.compat.onecc.quantize import Quantize
 from roundel.compat.onecc.tool import Tool, warn
 from roundel.errors import OptionError, located, nearest_hint
 from roundel.progress import Progress
 
 _TOOL_TYPES: tuple[type[Tool], ...] = (
-    *(ImportBcq, ImportOnnx, ImportTf, ImportTflite),
+    *(ImportBcq, ImportOnnx, ImportPytorch, ImportTf, ImportTflite),
     *(Optimize, Quantize, Pack, Codegen, Profile, Partition, Infer),
 )
 TOOLS = {tool.name: tool for tool in _TOOL_TYPES}

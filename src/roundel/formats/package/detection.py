@@ -6,7 +6,7 @@ from pathlib import Path
 from roundel.formats.package.manifest import COMPILED_NAME, MANIFEST_PATH, MAX_MANIFEST_BYTES
 
 #: Nothing that has such a name is ever executed, whatever it holds.
-MODEL_SUFFIXES = (".circle", ".tflite", ".onnx", ".recipe")
+MODEL_SUFFIXES = (".circle", ".tflite", ".onnx", ".pt2", ".recipe")
 
 
 def compiled_file_of(path: str) -> Path | None:
