@@ -1,0 +1,1 @@
+"""Compares Roundel with PyTorch on small configurations of many architectures."""
