@@ -20,6 +20,7 @@ EXTRAS = {
         "tifffile": "tifffile>=2024.8",
     },
     "llm": {
+        "gguf": "gguf>=0.19,<0.20",
         "huggingface_hub": "huggingface_hub>=0.30",
         "jinja2": "jinja2>=3.1.6",
         "llguidance": "llguidance>=1.9",

@@ -14,7 +14,7 @@ Array: TypeAlias = npt.NDArray[Any]
 
 
 class DType(StrEnum):
-    """Circle's tensor types. Those that NumPy lacks are carried as raw bytes."""
+    """Circle's tensor types, and more of GGML's. Those that NumPy lacks are kept as raw bytes."""
 
     FLOAT32 = "float32"
     FLOAT16 = "float16"
@@ -38,6 +38,15 @@ class DType(StrEnum):
     GGML_Q4_1 = "ggml_q4_1"
     GGML_Q8_0 = "ggml_q8_0"
     GGML_Q8_1 = "ggml_q8_1"
+    GGML_Q5_0 = "ggml_q5_0"
+    GGML_Q5_1 = "ggml_q5_1"
+    GGML_Q2_K = "ggml_q2_k"
+    GGML_Q3_K = "ggml_q3_k"
+    GGML_Q4_K = "ggml_q4_k"
+    GGML_Q5_K = "ggml_q5_k"
+    GGML_Q6_K = "ggml_q6_k"
+    GGML_IQ4_NL = "ggml_iq4_nl"
+    GGML_IQ4_XS = "ggml_iq4_xs"
     MXFP4 = "mxfp4"
     MXINT8 = "mxint8"
     STRING = "string"
@@ -87,5 +96,14 @@ _BLOCKS = {
     DType.GGML_Q4_1: (32, 20),
     DType.GGML_Q8_0: (32, 34),
     DType.GGML_Q8_1: (32, 36),
+    DType.GGML_Q5_0: (32, 22),
+    DType.GGML_Q5_1: (32, 24),
+    DType.GGML_Q2_K: (256, 84),
+    DType.GGML_Q3_K: (256, 110),
+    DType.GGML_Q4_K: (256, 144),
+    DType.GGML_Q5_K: (256, 176),
+    DType.GGML_Q6_K: (256, 210),
+    DType.GGML_IQ4_NL: (32, 18),
+    DType.GGML_IQ4_XS: (256, 136),
 }
 _UNSIZED = {DType.MXFP4, DType.MXINT8, DType.STRING, DType.RESOURCE, DType.VARIANT}

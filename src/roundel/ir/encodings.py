@@ -9,6 +9,7 @@ import numpy as np
 from roundel.errors import BrokenModelError
 from roundel.ir.dims import ceil_div
 from roundel.ir.dtypes import Array, DType
+from roundel.ir.ggml_blocks import GGML_FORMATS
 
 #: The type that each packed type is decoded to.
 DECODED_TYPES = {
@@ -16,10 +17,7 @@ DECODED_TYPES = {
     DType.INT4: DType.INT8,
     DType.UINT4: DType.UINT8,
     DType.BFLOAT16: DType.FLOAT32,
-    DType.GGML_Q4_0: DType.FLOAT32,
-    DType.GGML_Q4_1: DType.FLOAT32,
-    DType.GGML_Q8_0: DType.FLOAT32,
-    DType.GGML_Q8_1: DType.FLOAT32,
+    **dict.fromkeys(GGML_FORMATS, DType.FLOAT32),
 }
 GGML_BLOCK = 32
 _DENSE = 0
@@ -62,14 +60,8 @@ def elements(data: Array, dtype: DType, count: int) -> Array:
     if dtype in (DType.INT2, DType.INT4, DType.UINT4):
         bits = 2 if dtype is DType.INT2 else 4
         return unpack_bits(data, bits, is_signed=dtype is not DType.UINT4)[:count]
-    blocks = data.reshape(-1, dtype.bytes_for(GGML_BLOCK) or 1)
-    scale, minimum = blocks[:, :4].copy().view(np.float16).astype(np.float32).T[..., np.newaxis]
-    if dtype in (DType.GGML_Q8_0, DType.GGML_Q8_1):
-        values = scale * blocks[:, -GGML_BLOCK:].view(np.int8)
-    else:
-        nibbles = np.concatenate([blocks[:, -16:] & 15, blocks[:, -16:] >> 4], axis=1)
-        values = scale * nibbles + (-8 * scale if dtype is DType.GGML_Q4_0 else minimum)
-    return np.asarray(values, np.float32).reshape(-1)[:count]
+    blocks = data.reshape(-1, dtype.bytes_for(1) or 1)
+    return GGML_FORMATS[dtype].real(blocks).reshape(-1)[:count]
 
 
 def pack_nibbles(low: Array, high: Array) -> Array:

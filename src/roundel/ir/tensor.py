@@ -16,6 +16,7 @@ from roundel.ir import encodings
 from roundel.ir.blockwise import Blocks
 from roundel.ir.dims import Dim, Shape, format_shape, product, shape_hint, size_hint
 from roundel.ir.dtypes import Array, DType
+from roundel.ir.ggml_blocks import GGML_FORMATS
 from roundel.ir.guards import MAX_TENSOR_GIB, must_be_at_most, must_fit
 from roundel.ir.mapping import drop_pages
 
@@ -201,11 +202,12 @@ class Tensor:
     def block_type(self) -> DType | None:
         """The GGML type of a decoded matrix, if kernels can read its blocks directly."""
         stored = self.stored_type
-        if stored not in (DType.GGML_Q4_0, DType.GGML_Q8_0) or not self.is_constant:
+        # Q8_1 is GGML's type for activations.
+        if stored not in GGML_FORMATS or stored is DType.GGML_Q8_1 or not self.is_constant:
             return None
         if self.rank != 2 or 0 in self.shape or self.stored_sparsity:
             return None
-        return None if self.static_shape[1] % encodings.GGML_BLOCK else stored
+        return None if self.static_shape[1] % GGML_FORMATS[stored].block_size else stored
 
     @property
     def stored_rows(self) -> Array:

@@ -5,10 +5,20 @@ from hypothesis import strategies as st
 
 from roundel.formats.onnx.blockwise import blockwise_constant
 from roundel.ir import DType, Symbol, Tensor
+from roundel.ir.ggml_blocks import GGML_FORMATS
 from tests.support.cases.common import activations, channel_counts, family, seeds
 from tests.support.sketch import F32, Sketch
 
 BLOCK_TYPES = DType.GGML_Q4_0, DType.GGML_Q8_0
+#: All that the kernels read.
+GGML_TYPES = [dtype for dtype in GGML_FORMATS if dtype is not DType.GGML_Q8_1]
+#: The places of a block's float16 numbers, counted in those, where they are not just the first.
+_HALVES = {
+    **dict.fromkeys((DType.GGML_Q4_1, DType.GGML_Q5_1, DType.GGML_Q4_K, DType.GGML_Q5_K), (0, 1)),
+    DType.GGML_Q2_K: (-2, -1),
+    DType.GGML_Q3_K: (-1,),
+    DType.GGML_Q6_K: (-1,),
+}
 #: On and around the tiles of rows.
 token_counts = st.sampled_from([1, 1, 2, 3, 5, 6, 7, 15, 20])
 
@@ -21,10 +31,13 @@ def tokens_by(sketch, tokens, *rest, dynamic, first=()):
 def block_matrix(sketch, dtype, rows, blocks):
     """Every code occurs, and scales of both signs, a subnormal one among them."""
     stored = sketch.rng.integers(0, 256, (rows * blocks, dtype.bytes_for(32)), np.uint8)
-    scales = (sketch.rng.normal(size=(rows * blocks, 1)) / 100).astype(np.float16)
-    scales[-1] = 3e-5
-    stored[:, :2] = scales.view(np.uint8)
-    return Tensor("blocks", dtype, (rows, 32 * blocks), data=stored.reshape(-1))
+    for place in _HALVES.get(dtype, (0,)):
+        scales = stored.view(np.float16)[:, place]
+        scales[:] = sketch.rng.normal(size=rows * blocks) / 100
+        scales[-1] = 3e-5
+    return Tensor(
+        "blocks", dtype, (rows, GGML_FORMATS[dtype].block_size * blocks), data=stored.reshape(-1)
+    )
 
 
 @family(F32)
@@ -53,8 +66,8 @@ def blockwise_products(draw, dtype):
 @family(F32)
 def block_products(draw, dtype):
     sketch, rows, blocks = Sketch(draw(seeds), dtype), draw(channel_counts), draw(st.integers(1, 6))
-    weights = block_matrix(sketch, draw(st.sampled_from(BLOCK_TYPES)), rows, blocks)
-    x = tokens_by(sketch, draw(token_counts), 32 * blocks, dynamic=draw(st.booleans()))
+    weights = block_matrix(sketch, draw(st.sampled_from(GGML_TYPES)), rows, blocks)
+    x = tokens_by(sketch, draw(token_counts), weights.shape[1], dynamic=draw(st.booleans()))
     bias = sketch.operand([rows], constant=True) if draw(st.booleans()) else None
     options = {"fused_activation_function": draw(activations)}
     y = sketch.add("FULLY_CONNECTED", x, weights, bias, **options)

@@ -15,6 +15,7 @@ from roundel.formats.flatbuffer import schema
 from roundel.formats.flatbuffer.attachments import read_attachments
 from roundel.formats.flatbuffer.blockwise import with_blocks
 from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.ggml_types import with_ggml_types
 from roundel.formats.flatbuffer.tables import checked, field_slot
 from roundel.formats.flatbuffer.tensors import quantization_from, symbol_prefixes, validated_tensor
 from roundel.formats.flatbuffer.versions import as_stated
@@ -27,7 +28,7 @@ _LARGE_BUFFER = 64 << 10
 
 def read_model(content: Content, dialect: Dialect) -> Model:
     with _reporting_bad_offsets(content):
-        return with_blocks(_Reader(content, dialect).model())
+        return with_ggml_types(with_blocks(_Reader(content, dialect).model()))
 
 
 def read_metadata(content: Content, dialect: Dialect) -> tuple[tuple[str | None, bytes], ...]:

@@ -15,6 +15,7 @@ from roundel.formats.flatbuffer.attachments import attached_archive
 from roundel.formats.flatbuffer.blockwise import with_block_records
 from roundel.formats.flatbuffer.buffer_layout import Buffer, lay_out
 from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.ggml_types import with_ggml_labels
 from roundel.formats.flatbuffer.schema import build_object
 from roundel.formats.flatbuffer.tensors import shape_signature
 from roundel.formats.flatbuffer.versions import version_to_write
@@ -38,7 +39,7 @@ def file_pieces(model: Model, dialect: Dialect, *, external_buffers: bool = Fals
         raise UnsupportedError(
             f"TFLite has no {', '.join(features)}", remedy="save the model as .circle"
         )
-    model = with_block_records(model)
+    model = with_block_records(with_ggml_labels(model))
     for external in (True,) if external_buffers else (False, True):
         writer, builder = _Writer(dialect, external), _SharingBuilder()
         with suppress(flatbuffers.builder.BuilderSizeError):

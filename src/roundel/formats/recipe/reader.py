@@ -8,6 +8,7 @@ from dataclasses import replace
 from roundel.errors import ModelError, located
 from roundel.formats.flatbuffer.attachments import check_attached_size
 from roundel.formats.flatbuffer.blockwise import with_blocks
+from roundel.formats.flatbuffer.ggml_types import with_ggml_types
 from roundel.formats.flatbuffer.tensors import symbol_prefixes, validated_tensor
 from roundel.formats.flatbuffer.versions import as_stated
 from roundel.formats.recipe import fillers, language
@@ -26,7 +27,7 @@ def build_model(recipe: Message, seed: int = 0) -> Model:
     """Builds the model without checking its operators."""
     if not recipe.operand:
         raise ModelError("the recipe has no `operand`")
-    return with_blocks(_RecipeReader(recipe, seed).model())
+    return with_ggml_types(with_blocks(_RecipeReader(recipe, seed).model()))
 
 
 def _in_graph(number: int) -> AbstractContextManager[None]:

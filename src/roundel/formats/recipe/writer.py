@@ -4,6 +4,7 @@ from typing import BinaryIO
 
 from roundel.errors import UnsupportedError, located
 from roundel.formats.flatbuffer.blockwise import with_block_records
+from roundel.formats.flatbuffer.ggml_types import with_ggml_labels
 from roundel.formats.flatbuffer.versions import version_to_write
 from roundel.formats.flatbuffer.writer import circle_only_features
 from roundel.formats.recipe import fillers, language
@@ -34,7 +35,7 @@ def write_recipe(
 ) -> None:
     if not model.main.tensors:
         raise UnsupportedError("a recipe cannot describe a model that has no tensors")
-    recipe = _Writer(with_block_records(model), lossless=weights).recipe()
+    recipe = _Writer(with_block_records(with_ggml_labels(model)), lossless=weights).recipe()
     if external_buffers:
         recipe.ext_offset = True
     file.write(print_recipe(recipe, compact=weights))

@@ -1,6 +1,6 @@
 """Holds the matmuls for weight-only quantization, which never dequantize the whole matrix.
 
-The `ggml_*` modules multiply GGML's `q4_0` and `q8_0` blocks by int8 dot products, and so too the
+The `ggml_*` modules multiply the blocks of `ir.ggml_blocks` by int8 dot products, and so too the
 blockwise weights of `ir.blockwise`. The `blockwise_*` modules dequantize those for float arithmetic
 and for lookups. The `bcq_*` modules multiply binary-coded (BCQ) weights by lookup tables, as in
 LUT-GEMM.

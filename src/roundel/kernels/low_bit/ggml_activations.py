@@ -23,10 +23,11 @@ class QuantizeBlocks(Kernel):
     values: View
     #: [row, block]
     scales: View
-    #: Each block's initial accumulator, which cancels the offset that stored weights have.
+    #: [row, part, block]: the initial accumulator for each equal part of a block, which cancels
+    #: the offset that stored weights have.
     corrections: View
     weight_offset: int
-    #: The sum of each block's dequantized values, if the weights have zero points to multiply.
+    #: The sum of each part's dequantized values, if the weights have offsets to multiply.
     totals: View | None = None
 
     @property
@@ -44,17 +45,25 @@ class QuantizeBlocks(Kernel):
                 scales = max_abs / 127.0 + (max_abs - max_abs)
                 builder.pointer(self.scales, blocks[0]).store(scales, count)
                 inverses = 127.0 / maximum(max_abs, MIN_BLOCK_ABSMAX)
-                sums = [self._round(builder, b, inverses.lane(n)) for n, b in enumerate(blocks)]
-                totals = reduce_each(sums, ReduceOp.SUM.combine)
-                corrections = totals * -self.weight_offset
-                builder.pointer(self.corrections, blocks[0]).store(corrections, count)
-                if self.totals:
-                    builder.pointer(self.totals, blocks[0]).store(totals.to(F32) * scales, count)
+                for part in range(require_static(self.corrections.shape[1])):
+                    sums = [
+                        self._round(builder, block, part, inverses.lane(n))
+                        for n, block in enumerate(blocks)
+                    ]
+                    totals, place = reduce_each(sums, ReduceOp.SUM.combine), [row, part, first]
+                    corrections = totals * -self.weight_offset
+                    builder.pointer(self.corrections, place).store(corrections, count)
+                    if self.totals:
+                        builder.pointer(self.totals, place).store(totals.to(F32) * scales, count)
+
+    @property
+    def _part_size(self) -> int:
+        return require_static(self.x.shape[2]) // require_static(self.corrections.shape[1])
 
     def _entries(self, builder: KernelBuilder) -> tuple[int, int]:
         """Returns the elements in one iteration of a loop, and in one vector."""
         lanes = builder.isa.lanes
-        return GGML_BLOCK if lanes > 1 else 1, lanes
+        return min(GGML_BLOCK, self._part_size) if lanes > 1 else 1, lanes
 
     def _greatest_bits(self, builder: KernelBuilder, block: list[Index]) -> Value:
         unroll, lanes = self._entries(builder)
@@ -66,11 +75,13 @@ class QuantizeBlocks(Kernel):
                 greatest.value = maximum(greatest.value, bits)
         return greatest.value
 
-    def _round(self, builder: KernelBuilder, block: list[Index], inverse: Value) -> Value:
-        """Stores a block's quantized values, and returns their sum in each lane."""
+    def _round(
+        self, builder: KernelBuilder, block: list[Index], part: int, inverse: Value
+    ) -> Value:
+        """Stores the quantized values of a block's part, and returns their sum in each lane."""
         unroll, lanes = self._entries(builder)
         sums = builder.variable(builder.constant(I32.of(lanes), 0))
-        with builder.loop(0, require_static(self.x.shape[2]), unroll) as first:
+        with builder.loop(part * self._part_size, (part + 1) * self._part_size, unroll) as first:
             x, into = (builder.pointer(view, [*block, first]) for view in (self.x, self.values))
             for entry in range(0, unroll, lanes):
                 values = rounded_integer((x + entry).load(lanes) * inverse + ROUNDER)

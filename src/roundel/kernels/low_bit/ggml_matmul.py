@@ -1,4 +1,4 @@
-"""Multiplies by `q4_0`, `q8_0` or blockwise weights, for one row (decoding) or many (prefill).
+"""Multiplies by GGML or blockwise weights, for one row (decoding) or many (prefill).
 
 The activations are quantized to int8 blocks. Each block's integer dot product is scaled by both
 blocks' scales and added to a float accumulator. One row is bound by memory, so the weights are
@@ -17,10 +17,10 @@ from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.low_bit.ggml_activations import QuantizeBlocks
 from roundel.kernels.low_bit.ggml_microkernels import Accumulators, GgmlMicrokernel
-from roundel.kernels.low_bit.ggml_packing import GgmlPanels, panels_of
+from roundel.kernels.low_bit.ggml_packing import GgmlPanels, LoadedFactors, panels_of
 from roundel.kernels.low_bit.panel_matmul import PanelMatmul
 from roundel.kernels.view import CACHE_LINE, View, require_static
-from roundel.lang import F32, U8, U16, Index, Pointer, Value, Variable, minimum
+from roundel.lang import F32, I32, U8, Index, Pointer, Variable, minimum
 from roundel.lang.targets import Isa
 
 _PREFETCH_BYTES = 4096
@@ -42,8 +42,13 @@ class GgmlMatmul(PanelMatmul):
         return self.panels.width
 
     @property
+    def _blocks(self) -> int:
+        _, count, size = self.inputs.values.shape
+        return require_static(count * size) // self.panels.block_size
+
+    @property
     def _panel_bytes(self) -> int:
-        return require_static(self.inputs.values.shape[1]) * self.panels.block_bytes
+        return self._blocks * self.panels.block_bytes
 
     def emit_panel(
         self, builder: KernelBuilder, panel: Index, blocks: Sequence[ChannelBlock]
@@ -74,7 +79,7 @@ class GgmlMatmul(PanelMatmul):
             if builder.options.minimize_ram:
                 return
             if rows < self.microkernel.rows:
-                size = panels.header_bytes + panels.width * panels.code_bytes
+                size = panels.slab_bytes + (0 if panels.sub_block_size else panels.header_bytes)
                 for line in range(0, size, CACHE_LINE):
                     here.prefetch(_PREFETCH_BYTES + line)
                 return
@@ -82,40 +87,52 @@ class GgmlMatmul(PanelMatmul):
                 stream.prefetch(lookahead.value)
                 lookahead.value = minimum(lookahead.value + CACHE_LINE, 2 * self._panel_bytes)
 
-        with builder.loop(0, require_static(inputs.values.shape[1])) as block:
+        def each_row(view: View, *place: Index) -> list[Pointer]:
+            corner = builder.pointer(view, [first, *place])
+            return [corner + row * require_static(view.strides[0]) for row in range(rows)]
+
+        def initial(block: Index, part: int) -> Accumulators:
+            if not panels.weight_offset:
+                return [[builder.constant(I32.of(lanes), 0)] * vectors] * rows
+            starts = each_row(inputs.corrections, part, block)
+            return [[start.load().splat(lanes)] * vectors for start in starts]
+
+        def add(sums: Accumulators, factors: list[LoadedFactors], block: Index, part: int) -> None:
+            """Scales the dot products with a part of a block of inputs, and accumulates them."""
+            places = each_row(inputs.scales, block)
+            totals = each_row(inputs.totals, part, block) if inputs.totals else []
+            for row, row_accumulators in enumerate(accumulators):
+                scale = places[row].load()
+                for accumulator, dot, (scales, offsets) in zip(
+                    row_accumulators, sums[row], factors, strict=True
+                ):
+                    accumulator.value = dot.to(F32).muladd(scales * scale, accumulator.value)
+                    if offsets is not None:
+                        total = totals[row].load().splat(lanes)
+                        accumulator.value = total.muladd(offsets, accumulator.value)
+
+        channels = range(0, vectors * lanes, lanes)
+        with builder.loop(0, self._blocks) as block:
             here = stream + block * panels.block_bytes
-
-            def each_row(view: View) -> list[Pointer]:
-                corner = builder.pointer(view, [first, block])
-                return [corner + row * require_static(view.strides[0]) for row in range(rows)]
-
-            def each_vector(place: Pointer) -> list[Value]:
-                return [(place + n * lanes).load(lanes) for n in range(vectors)]
-
-            initial = [
-                [start.load().splat(lanes)] * vectors for start in each_row(inputs.corrections)
-            ]
-            sums = self._block_sums(builder, here, each_row(inputs.values), initial, prefetch)
-            if panels.has_half_scales:
-                weight_scales = list(map(builder.isa.widen_half, each_vector(here.to(U16))))
+            if panels.sub_block_size:
+                factors = [panels.factors(here, channel, lanes) for channel in channels]
+                slabs = panels.block_size // GGML_BLOCK
+                with builder.loop(0, slabs) as number:
+                    slab = here + panels.header_bytes + number * panels.slab_bytes
+                    codes, own = slab + panels.slab_header_bytes, block * slabs + number
+                    prefetch(slab)
+                    for part, span in enumerate(panels.spans):
+                        values, start = each_row(inputs.values, own), initial(own, part)
+                        sums = self.microkernel.block_dot(builder, codes, values, start, span)
+                        scaled = [
+                            panels.sub_block_factors(whole, slab, part, channel)
+                            for whole, channel in zip(factors, channels, strict=True)
+                        ]
+                        add(sums, scaled, own, part)
             else:
-                weight_scales = each_vector(here.to(F32))
-            for row_accumulators, row_sums, place in zip(
-                accumulators, sums, each_row(inputs.scales), strict=True
-            ):
-                scale = place.load()
-                for accumulator, part, weight in zip(
-                    row_accumulators, row_sums, weight_scales, strict=True
-                ):
-                    accumulator.value = part.to(F32).muladd(weight * scale, accumulator.value)
-            if inputs.totals:
-                offsets = each_vector((here + panels.header_bytes).to(F32) + (-panels.width))
-                for row_accumulators, place in zip(
-                    accumulators, each_row(inputs.totals), strict=True
-                ):
-                    total = place.load().splat(lanes)
-                    for accumulator, offset in zip(row_accumulators, offsets, strict=True):
-                        accumulator.value = total.muladd(offset, accumulator.value)
+                values = each_row(inputs.values, block)
+                sums = self._block_sums(builder, here, values, initial(block, 0), prefetch)
+                add(sums, [panels.factors(here, channel, lanes) for channel in channels], block, 0)
         return accumulators
 
     def _block_sums(
@@ -134,7 +151,7 @@ class GgmlMatmul(PanelMatmul):
         sums = [list(map(builder.variable, row)) for row in initial]
         zeros = [[builder.constant(start.type, 0) for start in row] for row in initial]
         with builder.loop(0, panels.block_size // GGML_BLOCK) as part:
-            here = codes + part * (panels.width * panels.code_bytes)
+            here = codes + part * panels.slab_bytes
             prefetch(here)
             inputs = [row + part * GGML_BLOCK for row in rows]
             dots = self.microkernel.block_dot(builder, here, inputs, zeros)
@@ -146,14 +163,15 @@ class GgmlMatmul(PanelMatmul):
 def ggml_matmul(isa: Isa, x: View, weights: Tensor, epilogue: Epilogue) -> list[Kernel]:
     """Returns the kernels for x [row, depth]. The output is [row, channel]."""
     panels = panels_of(weights, isa)
-    microkernel = panels.microkernel
-    shape = x.shape[0], weights.static_shape[1] // panels.block_size, panels.block_size
+    size = panels.input_block_size
+    shape = x.shape[0], weights.static_shape[1] // size, size
+    by_part = shape[0], len(panels.spans), shape[1]
     inputs = QuantizeBlocks(
         x.divided(1, *shape[1:]),
-        View.scratch(microkernel.input_type, shape),
+        View.scratch(panels.microkernel.input_type, shape),
         View.scratch(DType.FLOAT32, shape[:2]),
-        View.scratch(DType.INT32, shape[:2]),
-        microkernel.weight_offset,
-        View.scratch(DType.FLOAT32, shape[:2]) if panels.has_offsets else None,
+        View.scratch(DType.INT32, by_part),
+        panels.weight_offset,
+        View.scratch(DType.FLOAT32, by_part) if panels.offset_bytes else None,
     )
     return [inputs, GgmlMatmul(epilogue, inputs, panels)]

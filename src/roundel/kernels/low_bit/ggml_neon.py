@@ -1,6 +1,8 @@
 """Implements the GGML microkernels for NEON, where one load fetches 16 inputs of a row."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
 
 from roundel.ir.encodings import GGML_BLOCK
 from roundel.kernels.candidates import with_feature
@@ -8,10 +10,12 @@ from roundel.kernels.gemm.microkernels.neon import interleave_rows, smmla, smmla
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.low_bit.ggml_microkernels import (
     GGML_MICROKERNELS,
+    WHOLE_BLOCK,
     Accumulators,
     GgmlMicrokernel,
 )
-from roundel.lang import I8, I16, I32, U8, Pointer, Value
+from roundel.lang import I8, I16, I32, U8, Index, Pointer, Value
+from roundel.lang.targets import Isa
 from roundel.lang.targets.arm import halves, is_neon, pair_sums, widening_multiply
 from roundel.lang.targets.armv7 import is_armv7
 
@@ -21,26 +25,29 @@ _HALF = GGML_BLOCK // 2
 class GgmlNeonDotMicrokernel(GgmlMicrokernel):
     """Uses SDOT by lane."""
 
-    def _unpacked(self, codes: Pointer, step: int, size: int) -> list[list[Value]]:
-        """Returns a step's weights in vectors of `size` bytes, for each half of the block."""
-        width = self.run * self.isa.lanes * self.vectors
-        unpacked = []
-        for weight in (step * self.run, step * self.run + _HALF):
-            field, byte = divmod(weight, GGML_BLOCK * self.bits // 8)
-            first = codes.to(U8) + byte // self.run * width
-            stored = [(first + n).load(size) for n in range(0, width, size)]
-            shifted = [both >> (field * self.bits) if field else both for both in stored]
-            is_top = (field + 1) * self.bits == 8
-            unpacked.append(shifted if is_top else [low & (2**self.bits - 1) for low in shifted])
-        return [[vector.bitcast(I8) for vector in half] for half in unpacked]
+    def _unpacked(self, codes: Pointer, step: int, size: int, span: range) -> list[list[Value]]:
+        """Returns a step's weights in vectors of `size` bytes, for each half of the span."""
+        channels = self.isa.lanes * self.vectors
+
+        def load(byte: Index) -> list[Value]:
+            first = codes.to(U8) + byte * channels
+            return [(first + n).load(size) for n in range(0, self.run * channels, size)]
+
+        unpacked = (self.codes(load, first + step * self.run) for first in span[::_HALF])
+        return [[vector.bitcast(I8) for vector in self._weights(half)] for half in unpacked]
 
     def block_dot(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
+        self,
+        builder: KernelBuilder,
+        codes: Pointer,
+        rows: Sequence[Pointer],
+        initial: Accumulators,
+        span: range = WHOLE_BLOCK,
     ) -> Accumulators:
         accumulators = [list(row) for row in initial]
-        inputs = [[(row + first).to(I32).load(4) for first in (0, _HALF)] for row in rows]
+        inputs = [[(row + first).to(I32).load(4) for first in span[::_HALF]] for row in rows]
         for step in range(_HALF // self.run):
-            for half, weights in enumerate(self._unpacked(codes, step, 16)):
+            for half, weights in enumerate(self._unpacked(codes, step, 16, span)):
                 for row_accumulators, loaded in zip(accumulators, inputs, strict=True):
                     x = loaded[half].shuffle([step] * 4).bitcast(I8)
                     row_accumulators[:] = map(
@@ -54,31 +61,36 @@ class GgmlNeonMullMicrokernel(GgmlNeonDotMicrokernel):
 
     run = 2
 
-    def _broadcasts(self, row: Pointer) -> Callable[[int], list[Value]]:
-        """Returns a function that broadcasts a step's two inputs, for each half of the block."""
-        loaded = [(row + first).to(I16).load(8) for first in (0, _HALF)]
+    def _broadcasts(self, row: Pointer, span: range) -> Callable[[int], list[Value]]:
+        """Returns a function that broadcasts a step's two inputs, for each half of the span."""
+        loaded = [(row + first).to(I16).load(8) for first in span[::_HALF]]
         return lambda step: [half.shuffle([step] * 4).bitcast(I8) for half in loaded]
 
     def _end_step(self, builder: KernelBuilder, accumulators: Accumulators) -> None:
         """Emits whatever must separate one step from the next."""
 
     def block_dot(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
+        self,
+        builder: KernelBuilder,
+        codes: Pointer,
+        rows: Sequence[Pointer],
+        initial: Accumulators,
+        span: range = WHOLE_BLOCK,
     ) -> Accumulators:
-        is_small = self.bits < 8
+        is_small = self.is_narrow
         zeros = builder.constant(I16.of(8), 0)
         accumulators = [[zeros] * len(row) if is_small else list(row) for row in initial]
-        inputs = list(map(self._broadcasts, rows))
+        inputs = [self._broadcasts(row, span) for row in rows]
         for step in range(_HALF // self.run):
-            weights = list(zip(*self._unpacked(codes, step, 8), strict=True))
+            weights = list(zip(*self._unpacked(codes, step, 8, span), strict=True))
             for row_accumulators, broadcasts in zip(accumulators, inputs, strict=True):
                 broadcast = broadcasts(step)
                 for n, accumulator in enumerate(row_accumulators):
-                    low, high = map(widening_multiply, weights[n], broadcast)
+                    products = map(widening_multiply, weights[n], broadcast)
                     row_accumulators[n] = (
-                        accumulator + low + high
+                        reduce(add, products, accumulator)
                         if is_small
-                        else accumulator + pair_sums(low + high)
+                        else accumulator + pair_sums(reduce(add, products))
                     )
             self._end_step(builder, accumulators)
         if not is_small:
@@ -92,12 +104,12 @@ class GgmlNeonMullMicrokernel(GgmlNeonDotMicrokernel):
 class GgmlArmv7Microkernel(GgmlNeonMullMicrokernel):
     """Has only 16 registers, so each step loads whole vectors of weights and its own inputs."""
 
-    def _unpacked(self, codes: Pointer, step: int, size: int) -> list[list[Value]]:
-        whole = super()._unpacked(codes, step, 2 * size)
+    def _unpacked(self, codes: Pointer, step: int, size: int, span: range) -> list[list[Value]]:
+        whole = super()._unpacked(codes, step, 2 * size, span)
         return [[part for vector in half for part in halves(vector)] for half in whole]
 
-    def _broadcasts(self, row: Pointer) -> Callable[[int], list[Value]]:
-        pairs = [row.to(I16) + first // self.run for first in (0, _HALF)]
+    def _broadcasts(self, row: Pointer, span: range) -> Callable[[int], list[Value]]:
+        pairs = [row.to(I16) + first // self.run for first in span[::_HALF]]
         return lambda step: [(half + step).load().splat(4).bitcast(I8) for half in pairs]
 
     def _end_step(self, builder: KernelBuilder, accumulators: Accumulators) -> None:
@@ -110,17 +122,22 @@ class GgmlNeonI8mmMicrokernel(GgmlNeonDotMicrokernel):
     run = 8
 
     def block_dot(
-        self, builder: KernelBuilder, codes: Pointer, rows: Sequence[Pointer], initial: Accumulators
+        self,
+        builder: KernelBuilder,
+        codes: Pointer,
+        rows: Sequence[Pointer],
+        initial: Accumulators,
+        span: range = WHOLE_BLOCK,
     ) -> Accumulators:
-        steps = [self._unpacked(codes, step, 16) for step in range(_HALF // self.run)]
+        steps = [self._unpacked(codes, step, 16, span) for step in range(_HALF // self.run)]
         results = []
         for first in range(0, len(rows), 2):
             pair, pair_initial = rows[first : first + 2], initial[first : first + 2]
             accumulators = [pair_initial[0][0].shuffle([0, 4, 1, 5], pair_initial[-1][0])] * (
                 2 * self.vectors
             )
-            for half in (0, 1):
-                inputs = interleave_rows([row + half * _HALF for row in pair], _HALF)
+            for half, start in enumerate(span[::_HALF]):
+                inputs = interleave_rows([row + start for row in pair], _HALF)
                 for weights, x in zip(steps, inputs, strict=True):
                     accumulators = list(
                         map(smmla, accumulators, weights[half], [x] * len(accumulators))
@@ -138,4 +155,9 @@ class GgmlNeonI8mmMicrokernel(GgmlNeonDotMicrokernel):
 GGML_MICROKERNELS.register(priority=20, isa=is_neon)(GgmlNeonMullMicrokernel)
 GGML_MICROKERNELS.register(priority=22, isa=is_armv7)(GgmlArmv7Microkernel)
 GGML_MICROKERNELS.register(priority=25, isa=with_feature("dotprod"))(GgmlNeonDotMicrokernel)
-GGML_MICROKERNELS.register(priority=30, isa=with_feature("i8mm"))(GgmlNeonI8mmMicrokernel)
+
+
+@GGML_MICROKERNELS.register(priority=30, isa=with_feature("i8mm"))
+def _by_i8mm(isa: Isa, bits: int, levels: tuple[int, ...] = ()) -> GgmlMicrokernel | None:
+    # A plane of one bit has only four bytes, which is less than a run.
+    return None if bits % 2 else GgmlNeonI8mmMicrokernel(isa, bits, levels)

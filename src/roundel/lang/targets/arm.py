@@ -72,6 +72,11 @@ class Neon(Isa):
         assert entries is not None
         return entries
 
+    def pick_bytes(self, entries: Sequence[int], indices: Value) -> Value:
+        whole = indices.shuffle([lane % indices.lanes for lane in range(16)])
+        table = indices.builder.table(U8, entries).load(16)
+        return from_table([table], whole).resized(indices.lanes)
+
     def widen_half(self, bits: Value) -> Value:
         if bits.lanes != self.lanes:
             return super().widen_half(bits)

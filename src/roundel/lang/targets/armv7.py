@@ -18,7 +18,7 @@ from roundel.lang.syntax import Intrinsic, Operation
 from roundel.lang.targets.arm import Neon, halves, pair_sums, widening_multiply
 from roundel.lang.targets.base import Isa
 from roundel.lang.targets.registry import register_host
-from roundel.lang.types import F32, I32, Type
+from roundel.lang.types import F32, I32, U8, Type
 from roundel.lang.values import Operand, Value, select
 
 _PAIR_SUMS = "llvm.aarch64.neon.saddlp.v4i32.v8i16"
@@ -137,6 +137,11 @@ class Armv7Neon(Neon):
         pairs = map(pair_sums, map(widening_multiply, halves(inputs), halves(weights)))
         quads = [_instruction("arm.neon.vpadd.v2i32", I32.of(2), *halves(p)) for p in pairs]
         return sums + concatenate(quads)
+
+    def pick_bytes(self, entries: Sequence[int], indices: Value) -> Value:
+        table = halves(indices.builder.table(U8, entries).load(16))
+        parts = halves(indices) if indices.lanes > 8 else [indices]
+        return concatenate([_instruction("arm.neon.vtbl2", U8.of(8), *table, p) for p in parts])
 
     def widen_half(self, bits: Value) -> Value:
         # The conversion is an extension, which the Cortex-A8 lacks.

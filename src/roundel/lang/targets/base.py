@@ -13,7 +13,7 @@ import numpy.typing as npt
 from roundel.lang.legalize import Expansion
 from roundel.lang.pointers import Pointer
 from roundel.lang.shuffles import concatenate
-from roundel.lang.types import F32, I8, I16, I32, I64, U32, U64, Type
+from roundel.lang.types import F32, I8, I16, I32, I64, U8, U32, U64, Type
 from roundel.lang.values import Operand, Value, maximum, minimum, select
 
 
@@ -195,6 +195,10 @@ class Isa:
     def pick(self, table: Pointer, indices: Value) -> Value:
         """Looks up int32 by the low `pick_bits` of each lane, in a table that fits a register."""
         return self.look_up(table, indices & (2**self.pick_bits - 1))
+
+    def pick_bytes(self, entries: Sequence[int], indices: Value) -> Value:
+        """Looks up unsigned bytes from 0 to 15 in a table of as many unsigned bytes."""
+        return self.look_up(indices.builder.table(U8, entries), indices.to(I32))
 
     def widen_half(self, bits: Value) -> Value:
         """Converts the bits of float16 to float32. LLVM's helpers do not link everywhere."""

@@ -60,6 +60,12 @@ class Avx2(Isa):
     def pick(self, table: Pointer, indices: Value) -> Value:
         return self._permuted([table.load(self.lanes)], indices)[0]
 
+    def pick_bytes(self, entries: Sequence[int], indices: Value) -> Value:
+        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
+        # Each 128 bits look in a table of their own.
+        table = indices.builder.table(U8, [*entries] * (indices.lanes // 16)).load(indices.lanes)
+        return _integer_instruction(name[indices.lanes], "shuffle_epi8", U8, table, indices)
+
     def widen_half(self, bits: Value) -> Value:
         if bits.lanes != self.lanes:
             return super().widen_half(bits)

@@ -6,12 +6,9 @@ import numpy as np
 
 from roundel.ir import Array, Dim, DType, Shape
 from roundel.ir.dims import is_static, minimum, product, shape_hint
-from roundel.ir.encodings import GGML_BLOCK
-from roundel.kernels.arithmetic.float_fallback import as_float
-from roundel.kernels.arithmetic.formulas import dequantize, multiply, widen_half
+from roundel.kernels.arithmetic.formulas import dequantize
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
-from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.indexing.gather import (
     Coordinate,
     FlattenIndices,
@@ -23,14 +20,13 @@ from roundel.kernels.indexing.gather import (
 from roundel.kernels.indexing.search import ExpectSorted, NonZeroIndices, SortedLookup, UniqueValues
 from roundel.kernels.indexing.sort import SortRows
 from roundel.kernels.low_bit.blockwise_gather import GatherBlockwise
-from roundel.kernels.low_bit.ggml_packing import SCALE_BYTES, GatherPackedRows, panels_of
+from roundel.kernels.low_bit.ggml_gather import GatherGgmlRows
+from roundel.kernels.low_bit.ggml_packing import panels_of
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import copy_view, rescale_in_place, scalar
 from roundel.kernels.map import Map
 from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, dense_strides, require_static
-from roundel.lang import Value
-from roundel.lang.targets import Isa
 from roundel.ops.control.hash_tables import HashtableFind
 from roundel.ops.core.faults import Fault
 from roundel.ops.tensor import gather as indexing
@@ -104,30 +100,13 @@ def gather_rows(table: View, offsets: View, actions: list[Action]) -> View:
     return rows
 
 
-@Formula
-def _nibble(_: Isa, byte: Value, shift: Value) -> Value:
-    return ((byte >> shift) & 15) - 8
-
-
 def _gather_ggml_rows(op: indexing.GatherBase, context: LoweringContext) -> list[Action]:
     """Gathers from GGML blocks, dequantizing only the selected rows."""
     count, panels = product(op.picks), panels_of(op.params, context.target.isa)
     tuples = context.view(op.indices).reshaped([count, 1])
     offsets, actions = flat_indices(tuples, op.params.shape[:1], 0, op.fault)
-    in_row, size = op.params.static_shape[1] // GGML_BLOCK, SCALE_BYTES + panels.code_bytes
-    blocks, rows = count * in_row, View.scratch(DType.UINT16, (count, in_row, size // 2))
-    actions.append(GatherPackedRows(panels, offsets, rows))
-    scales = rows.restrided((blocks, 1, 1), (size // 2, 0, 0))
-    half = GGML_BLOCK // 2
-    quantized: Expression = View(rows.buffer, DType.INT8, (blocks, 2, half), (size, half, 1), 2)
-    if op.params.block_type is DType.GGML_Q4_0:
-        codes = View(rows.buffer, DType.UINT8, (blocks, 1, half), (size, 0, 1), 2)
-        quantized = _nibble(codes, View.constant(np.array([[0], [4]], np.int32)))
-    output = context.view(op.output).reshaped([blocks, 2, half])
-    return [
-        *actions,
-        Map.of(Epilogue.of(output, multiply(as_float(quantized), widen_half(scales)))),
-    ]
+    output = context.view(op.output).reshaped([count, op.params.shape[1]])
+    return [*actions, GatherGgmlRows(panels, offsets, output)]
 
 
 def _gather_blockwise(op: indexing.GatherBase, context: LoweringContext) -> list[Action]:

@@ -1,0 +1,87 @@
+"""Checks each GGML format: its meaning against the `gguf` library, its kernels and its storage."""
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import roundel
+from roundel.errors import ModelError, UnsupportedError
+from roundel.formats.flatbuffer.dialect import Dialect
+from roundel.formats.flatbuffer.writer import serialize
+from roundel.ir import DType
+from roundel.kernels.low_bit.ggml_packing import panels_of
+from roundel.lang.targets import TARGETS
+from tests.support.cases.language import GGML_TYPES, block_matrix, tokens_by
+from tests.support.engines import HOST_TARGETS, assert_agree, assert_native_agrees, interpret
+from tests.support.sketch import F32, Sketch
+from tests.support.standalone import ARM_CPUS, ARMV7, run_on_emulated_arm, side_by_side
+
+
+def layer(dtype, tokens=2):
+    sketch = Sketch(dtype=F32)
+    weights = block_matrix(sketch, dtype, 32, 512 // gguf.GGML_QUANT_SIZES[gguf_type(dtype)][0])
+    x = tokens_by(sketch, tokens, 512, dynamic=False)
+    # Inputs that all round to 127 make the largest sums.
+    sketch.values[0][0] = 1
+    picked = sketch.add("GATHER", weights, sketch.given(np.int32([31, 0, 18])), dtype=F32)
+    return sketch.case(sketch.add("FULLY_CONNECTED", x, weights, None), picked)
+
+
+def gguf_type(dtype):
+    return gguf.GGMLQuantizationType[dtype.name.removeprefix("GGML_")]
+
+
+def some_types(number):
+    """A quick run gives each target a few of the types, and a thorough run all."""
+    return GGML_TYPES[number % 4 :: 4] if settings().derandomize else GGML_TYPES
+
+
+@pytest.mark.parametrize("dtype", GGML_TYPES)
+def test_values_equal_those_of_the_gguf_library(dtype):
+    weights = block_matrix(Sketch(), dtype, 5, 3)
+    expected = gguf.dequantize(weights.data.reshape(5, -1), gguf_type(dtype))
+    np.testing.assert_array_equal(weights.decoded.value, expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", GGML_TYPES)
+def test_packing_grows_a_matrix_by_at_most_a_fifth(dtype):
+    weights = block_matrix(Sketch(), dtype, 32, 3)
+    packed = panels_of(weights.decoded, TARGETS["avx2"].isa).stream.buffer.value
+    assert weights.data.size <= packed.nbytes <= 1.2 * weights.data.size
+
+
+@pytest.mark.parametrize(("number", "target"), list(enumerate(HOST_TARGETS)))
+def test_kernels_equal_the_reference(number, target):
+    assert_native_agrees(*side_by_side(list(map(layer, some_types(number)))), [target])
+
+
+@pytest.mark.parametrize(("number", "target"), list(enumerate([*ARM_CPUS, ARMV7])))
+def test_arm_kernels_equal_the_reference(number, target):
+    case = side_by_side(list(map(layer, some_types(number))))
+    assert_agree(run_on_emulated_arm(*case, target, "llvm"), interpret(*case))
+
+
+@pytest.mark.parametrize("suffix", ["circle", "recipe"])
+def test_a_saved_model_keeps_its_blocks(suffix, tmp_path):
+    model, _ = side_by_side([layer(DType.GGML_Q3_K), layer(DType.GGML_IQ4_NL)])
+    roundel.Model(model).save(path := tmp_path / f"model.{suffix}", weights=True)
+
+    def blocks(model):
+        packed = (t for t in model.graphs[0].tensors if t.dtype in GGML_TYPES)
+        return [(t.dtype, t.shape, t.data.tobytes()) for t in packed]
+
+    assert blocks(roundel.load(path)._ir) == blocks(model) != []
+
+
+@pytest.mark.parametrize(
+    ("label", "error", "message"),
+    [
+        (b"roundel.ggml 2 ggml_q6_k", UnsupportedError, "unknown type 'roundel.ggml 2"),
+        (b"roundel.ggml 1 ggml_q4_k", ModelError, "does not hold whole blocks of ggml_q4_k"),
+    ],
+)
+def test_a_label_that_does_not_fit_is_refused(label, error, message):
+    content = serialize(layer(DType.GGML_Q6_K).model, Dialect.CIRCLE)
+    with pytest.raises(error, match=message):
+        roundel.load(content.replace(b"roundel.ggml 1 ggml_q6_k", label))
