@@ -6,6 +6,7 @@ from roundel.ir import DType
 from roundel.kernels.lowering import EXPRESSIONS, RULES
 from roundel.ops import OPERATORS, Operator
 from roundel.ops.composite.base import Composite
+from roundel.ops.composite.stablehlo_case import StablehloCase
 from roundel.ops.control.control_flow import CompositeCall
 from roundel.ops.control.dimensions import ReadDims
 from roundel.ops.control.hash_tables import TableHandling
@@ -83,7 +84,7 @@ def engines(declaration: type[Operator]) -> str:
         for signature in declaration.signatures
         for entry in range(len(signature))
     )
-    if issubclass(declaration, Composite | CompositeCall):
+    if issubclass(declaration, Composite | CompositeCall | StablehloCase):
         return "both, inlined"
     compiled = declaration.name in RULES | EXPRESSIONS or declaration.subgraph_options
     if not compiled and not issubclass(declaration, VarHandle | TableHandling):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import roundel
+from roundel.analysis.macs import count_macs
 from roundel.ir import Graph, Quantization, Symbol
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.value import int32s
@@ -148,3 +149,10 @@ def test_conv_3d_is_quantized_to_integer_layers():
     assert {n.outputs[0].dtype for n in quantized._ir.main.nodes if "CONV" in n.op} == {I8}
     got = roundel.Session(quantized, float_io=True, engine="reference").run(*inputs)
     assert_agree(got, litert_reference(model, inputs), tolerance=0.05)
+
+
+def test_conv_3d_has_the_macs_of_its_planes():
+    s = Sketch(dtype=F32)
+    x, weights = s.operand([1, 4, 5, 5, 2]), s.operand([3, 3, 3, 2, 4], constant=True)
+    model, _ = s.case(s.add("CONV_3D", x, weights))
+    assert count_macs(model, [x.shape]).by_kind == {"CONV_3D": 100 * weights.size}

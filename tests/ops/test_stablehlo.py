@@ -281,6 +281,44 @@ def test_a_sort_is_stable_and_in_the_total_order(descends):
     assert_runs(*case, expected=[keys[order], order[:, None]], native=descends)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "size", "dtype"), [(0, 2, DType.UINT32), (1, 3, DType.INT64), (2, 2, DType.INT32)]
+)
+def test_random_bits_equal_literts(algorithm, size, dtype):
+    # The counter's low words overflow on the way.
+    state = np.array([0x89ABCDEF_F1234567, 2**64 - 2, 5][:size], np.uint64)
+    outputs = [(DType.UINT64, ()), (dtype, (3, 5))]
+    case = one_node("STABLEHLO_RNG_BIT_GENERATOR", [state], outputs, algorithm=algorithm)
+    assert_runs(*case, native=algorithm == 0)
+
+
+def test_a_case_chooses_as_litert_does():
+    branches = []
+    for op in ("NEG", "ABS", "EXP"):
+        inner = Sketch(dtype=F32)
+        branches.append(inner.graph(inner.add(op, inner.operand([4])), name=op))
+    s, y = Sketch(dtype=F32), Tensor("y", F32, (4,))
+    operands = [s.input(DType.INT32, ()), s.input(F32, (4,))]
+    s.add_unchecked(
+        make_node("STABLEHLO_CASE", operands, y, branch_subgraph_indices=int32s([1, 2, 3]))
+    )
+    model = roundel.optimize(roundel.Model(Model((s.graph(y), *branches))))._ir
+    assert_runs(model, *([int32s(index), X[0]] for index in range(-1, 4)))
+
+
+def test_a_loop_runs_and_is_saved_as_while(tmp_path):
+    test, step, s = (Sketch() for _ in range(3))
+    more = test.add("LESS", test.input(F32, ()), np.float32(9), dtype=DType.BOOL)
+    doubled = step.add("STABLEHLO_MULTIPLY", step.input(F32, ()), np.float32(2))
+    y, options = Tensor("y", F32, ()), {"cond_subgraph_index": 1, "body_subgraph_index": 2}
+    s.add_unchecked(make_node("STABLEHLO_WHILE", [s.input(F32, ())], y, **options))
+    model = Model((s.graph(y), test.graph(more), step.graph(doubled)))
+    one, sixteen = ([np.array(n, np.float32)] for n in (1, 16))
+    assert_runs(model, one, expected=sixteen)
+    roundel.Model(model).save(tmp_path / "m.tflite")
+    assert_agree(litert_reference((tmp_path / "m.tflite").read_bytes(), one), sixteen)
+
+
 def test_a_body_that_is_not_understood_is_refused_by_name():
     model, _ = scatter((4,), int32s([1]), [1], [], [0], [0], 1, "SUB")
     with pytest.raises(roundel.UnsupportedError, match="STABLEHLO_SCATTER whose body is no sum"):

@@ -11,7 +11,8 @@ from roundel.analysis.trip_count import trip_count
 from roundel.errors import RoundelError
 from roundel.ir import Dim, Graph, Model, Node, Shape, Tensor
 from roundel.ir.dims import symbols_in
-from roundel.ops import OPERATORS, bind
+from roundel.ops import OPERATORS, bind, declaration_of
+from roundel.ops.composite.base import Composite
 from roundel.ops.control.control_flow import If, While
 from roundel.ops.core.inference import Inferrer
 from roundel.ops.core.linking import link
@@ -34,7 +35,9 @@ class MacCount(NamedTuple):
 
 def count_macs(model: Model, input_shapes: Sequence[Shape], index: int = 0) -> MacCount:
     counter = _Counter(model, input_shapes)
-    by_kind = counter.graph(link(model, index), input_shapes)
+    nodes = model.graphs[index].nodes
+    composites = {n.origin: n.kind for n in nodes if issubclass(declaration_of(n), Composite)}
+    by_kind = counter.graph(link(model, index), input_shapes, composites)
     return MacCount(by_kind, counter.by_node, counter.iterations)
 
 
@@ -95,11 +98,16 @@ class _Counter:
         """Rejects a count in terms of a size that the data decides."""
         return count if count is not None and symbols_in([count]) <= self.symbols else None
 
-    def graph(self, graph: Graph, shapes: _Shapes) -> Counts:
+    def graph(
+        self, graph: Graph, shapes: _Shapes, composites: Mapping[int | None, str] | None = None
+    ) -> Counts:
+        """`composites` has, by origin, the operators whose inlined nodes count as theirs."""
         inferrer, parts = _inferred(graph, shapes), []
         for node in graph.nodes:
             parts.append(self.node(node, inferrer))
             count = total(parts[-1].values())
+            if composites and node.origin is not None and node.origin in composites:
+                parts[-1] = {composites[node.origin]: count}
             # Linking splits off a fused TANH, which then has the output of the file's node.
             if node.op == "TANH" and node.operands[0] not in self.declared:
                 count = self.by_node.get(node.operands[0], count)

@@ -12,6 +12,7 @@ from roundel.errors import UnsupportedError, located
 from roundel.ir import Graph, Model, Node, Symbol, Tensor
 from roundel.ir.dims import size_hint
 from roundel.ops.composite.base import Composite
+from roundel.ops.composite.stablehlo_case import without_cases
 from roundel.ops.control.control_flow import CompositeCall, StablehloWhile, While
 from roundel.ops.core.checks import has_scale
 from roundel.ops.core.declaration import Operator, bind, declaration_of, make_node
@@ -28,9 +29,10 @@ _FULLY_INLINED: WeakKeyDictionary[Model, Model] = WeakKeyDictionary()
 
 
 def fully_inlined(model: Model) -> Model:
-    if model not in _FULLY_INLINED and (result := inlined(model, lambda _: True)) is not model:
+    result = _FULLY_INLINED.get(model) or inlined(without_cases(model), lambda _: True)
+    if result is not model:
         _FULLY_INLINED[model] = result
-    return _FULLY_INLINED.get(model, model)
+    return result
 
 
 def inlined(model: Model, selects: Selector) -> Model:

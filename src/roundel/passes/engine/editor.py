@@ -17,6 +17,7 @@ from roundel.ir.dims import is_static, surely_differ
 from roundel.ir.guards import active_env
 from roundel.ops import OPERATORS, Operator, bind, make_node
 from roundel.ops.composite.base import Composite
+from roundel.ops.composite.stablehlo_case import StablehloCase
 from roundel.ops.core.declaration import ShapeUndecidedError, updated_inputs
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.user_defined import UserOperator
@@ -147,7 +148,11 @@ class Editor:
         operators that Roundel does not know.
         """
         kind = OPERATORS.get(node.kind, UserOperator)
-        if kind.state_inputs or kind.subgraph_options or issubclass(kind, UserOperator | Composite):
+        if (
+            kind.state_inputs
+            or kind.subgraph_options
+            or issubclass(kind, UserOperator | Composite | StablehloCase)
+        ):
             return False
         return not (node.output_shape_hints or node.binds) and not any(
             t.is_variable or t.dtype is DType.RESOURCE or t in self._promoted
