@@ -102,7 +102,7 @@ IDS, FOUR = int32s([2, -1, 0, 2]), Tensor.constant("count", int32s(4))
 IN_LITERT = {
     "gather rows": gather((4, 5), int32s([[2], [0], [9]]), [1], [0], [0], 1, [1, 5], dynamic=[1]),
     "gather boxes": gather((4, 3, 5), PAIRS.astype("i8"), [1, 2, 3], [], [2, 0], 1, [2, 2, 3]),
-    "gather columns": gather((4, 5), PAIRS, [0], [1], [1], 2, [3, 1]),
+    "gather columns": gather((4, 5), PAIRS[..., None], [0], [1], [1], 2, [3, 1]),
     "gather elements": gather((4, 5), PAIRS.T.copy(), [], [0, 1], [0, 1], 0, [1, 1]),
     "scatter elements": scatter((4, 5), PAIRS, [3], [], [0, 1], [0, 1], 1, None, dynamic=[1, 2]),
     "scatter columns": scatter(
@@ -163,6 +163,12 @@ def test_they_are_exported():
     assert_exports_agree(
         [IN_LITERT[name] for name in ("gather boxes", "scatter boxes")], "portable"
     )
+
+
+def test_a_gather_may_leave_out_the_axis_of_its_index_tuples():
+    """LiteRT reads past the end of the shape here, and may crash."""
+    model, (x, indices) = gather((4, 5), PAIRS, [0], [1], [1], 2, [3, 1])
+    assert_runs(model, [x, indices], expected=[x[:3, indices]], native=False)
 
 
 def test_a_scatter_drops_what_lies_before_the_start():
