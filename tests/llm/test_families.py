@@ -1,13 +1,20 @@
 """Each family computes what `transformers` does, and is quantized as it is converted."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
 import roundel
+from roundel.compiler.pipeline import compile_declared
 from roundel.ir import DType
-from roundel.llm import weights
+from roundel.lang.targets import TARGETS
+from roundel.llm import layer_probe, weights
+from roundel.llm.kv_cache import with_int8_kv_cache
+from roundel.ops.core.linking import link
+from roundel.runtime.session import Session
+from tests.support.engines import assert_agree
 from tests.support.models.families import (
     CASES,
     CONTEXTS,
@@ -110,3 +117,38 @@ def test_what_cannot_be_quantized_on_the_way_is_refused(tmp_path, options, messa
     tensors["model.layers.0.mlp.up_proj.weight"][5, 5] = np.nan
     with pytest.raises(roundel.RoundelError, match=message):
         roundel.convert(write_checkpoint(tmp_path, CASES["mistral"], tensors), **options)
+
+
+@pytest.mark.parametrize("case", ["gemma3", "phi3", "smollm3", "gpt2", "lfm2"])
+def test_a_family_in_q4_0_has_fused_attention_to_an_int8_cache(tmp_path, case):
+    model = roundel.convert(checkpoint(tmp_path, case), to="q4_0", kv_cache="float32")._ir
+    layers = sum(node.op == "SOFTMAX" for node in model.main.nodes)
+    manifest = compile_declared(link(with_int8_kv_cache(model)), TARGETS["avx2"]).manifest
+    steps = [name for step in manifest.steps for name in step.operators]
+    assert steps.count("UPDATE_INT8_CACHE") == 2 * steps.count("FUSED_ATTENTION") == 2 * layers
+    assert not {"TRANSPOSE", "DYNAMIC_UPDATE_SLICE"} & set(steps)
+
+
+def test_recurrent_state_is_restored_for_a_common_prefix_and_cleared_for_a_new_text(tmp_path):
+    roundel.convert(checkpoint(tmp_path, "lfm2"), tmp_path / "lfm2.circle")
+    predictor = roundel.LanguageModel(tmp_path / "lfm2.circle")._predictor
+    (positions, tokens), expected = LOGIT_INDICES, recorded("lfm2")[1]
+    expected = dict(zip(positions.ravel(), expected, strict=True))
+    predictor.next_logits(TOKENS[:10])
+    predictor.next_logits([*TOKENS[:12], 1, 2, 3])
+    assert 0 < predictor.reusable(TOKENS[:20]) <= 12
+    for position in (19, 27, 11, 1, 0):
+        logits = predictor.next_logits(TOKENS[: position + 1])
+        np.testing.assert_allclose(logits[tokens[0]], expected[position], atol=1e-4)
+
+
+def test_a_model_is_probed_a_layer_at_a_time_with_the_same_result(tmp_path, monkeypatch):
+    model = roundel.convert(
+        checkpoint(tmp_path, "lfm2, with biases"), to="q8_0", kv_cache="float32"
+    )
+    graph, inputs = model._ir.main, inputs_for(TOKENS)
+    monkeypatch.setattr(layer_probe, "_STAGE_BYTES", 1)
+    monkeypatch.setattr(layer_probe, "ProbeSession", partial(Session, engine="reference"))
+    *earlier, last = layer_probe.probe_layers(graph, inputs, graph.outputs)
+    assert earlier == [{}, {}]
+    assert_agree(list(last.values()), roundel.Session(model, engine="reference").run(*inputs))

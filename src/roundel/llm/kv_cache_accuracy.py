@@ -4,12 +4,14 @@ Some checkpoints have queries and keys with a few huge channels, often from a bi
 whole row then leaves too few levels for the channels that tell the keys apart.
 """
 
+from itertools import chain
+
 import numpy as np
 
-from roundel.evaluation.probe import ActivationProbe
 from roundel.ir import Array, Model
 from roundel.llm.calibration import TextCalibration
 from roundel.llm.kv_cache import cached_attentions
+from roundel.llm.layer_probe import probe_layers
 from roundel.ops.numerics.hybrid import INT8_PEAK, MIN_ROW_PEAK
 
 #: The most that rounding may change a layer's probabilities, as a mean KL divergence in nats.
@@ -22,12 +24,14 @@ def sensitive_layers(model: Model) -> set[int]:
         return set()
     text = TextCalibration(model)
     layers = cached_attentions(text.model.main)
-    tensors = [t for x in layers for t in (x.scores.operands[0], x.key_update.operands[1])]
-    arrays = ActivationProbe(text.model, tensors).run(next(iter(text.synthetic_samples())))
+    pairs = [(layer.scores.operands[0], layer.key_update.operands[1]) for layer in layers]
+    sample = next(iter(text.synthetic_samples()))
     return {
         number
-        for number, layer in enumerate(layers)
-        if _divergence(arrays[2 * number], arrays[2 * number + 1], layer.beta) > MAX_DIVERGENCE
+        for values in probe_layers(text.model.main, sample.arrays, set(chain(*pairs)))
+        for number, (queries, keys) in enumerate(pairs)
+        if queries in values
+        and _divergence(values[queries], values[keys], layers[number].beta) > MAX_DIVERGENCE
     }
 
 
