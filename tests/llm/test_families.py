@@ -1,5 +1,7 @@
 """Each family computes what `transformers` does, and is quantized as it is converted."""
 
+import gc
+import tracemalloc
 from functools import partial
 from itertools import pairwise
 
@@ -8,11 +10,14 @@ import pytest
 
 import roundel
 from roundel.compiler.pipeline import compile_declared
-from roundel.ir import DType
+from roundel.ir import DType, Tensor
 from roundel.lang.targets import TARGETS
 from roundel.llm import layer_probe, weights
+from roundel.llm.conversion import convert_source
 from roundel.llm.kv_cache import with_int8_kv_cache
+from roundel.llm.sources.hugging_face import HuggingFaceSource
 from roundel.ops.core.linking import link
+from roundel.quantization.weight_only.ggml import encode_blocks
 from roundel.runtime.session import Session
 from tests.support.engines import assert_agree
 from tests.support.models.families import (
@@ -152,3 +157,45 @@ def test_a_model_is_probed_a_layer_at_a_time_with_the_same_result(tmp_path, monk
     *earlier, last = layer_probe.probe_layers(graph, inputs, graph.outputs)
     assert earlier == [{}, {}]
     assert_agree(list(last.values()), roundel.Session(model, engine="reference").run(*inputs))
+
+
+def test_a_conversion_never_holds_a_whole_float_matrix(tmp_path, monkeypatch):
+    table = np.ones((1 << 15, 64), np.float32)
+    tensors = recorded("smollm3")[0] | {"model.embed_tokens.weight": table}
+    write_checkpoint(tmp_path, CASES["smollm3"] | {"vocab_size": len(table)}, tensors)
+    monkeypatch.setattr(weights, "_BAND_WEIGHTS", 1 << 15)
+    convert = partial(roundel.convert, tmp_path, to="q4_0", kv_cache="float32")
+    # The first call imports modules.
+    convert()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        convert()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert peak < table.nbytes / 2
+
+
+class QuantizedSource(HuggingFaceSource):
+    """Gives each matrix in blocks, as a file of quantized weights does."""
+
+    def read(self, name, start, stop):
+        rows = super().read(name, start, stop)
+        if rows.rank != 2:
+            return rows
+        data = encode_blocks(rows.value, DType.GGML_Q8_0).ravel()
+        return Tensor(name, DType.GGML_Q8_0, rows.shape, data=data)
+
+
+def test_a_source_may_give_matrices_that_are_quantized_already(tmp_path):
+    def logits(model):
+        return logits_of(Session(model, engine="reference"), (0, 28))
+
+    source = QuantizedSource(str(checkpoint(tmp_path, "phi3")))
+    expected = logits(roundel.convert(tmp_path, to="q8_0", kv_cache="float32")._ir)
+    np.testing.assert_array_equal(logits(convert_source(source, kv_cache="float32")), expected)
+    smaller = convert_source(source, to="q4_0", kv_cache="float32")
+    assert DType.GGML_Q4_0 in {tensor.dtype for tensor in smaller.main.tensors}
+    assert np.corrcoef(logits(smaller).ravel(), expected.ravel())[0, 1] > 0.95

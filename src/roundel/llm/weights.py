@@ -104,7 +104,9 @@ class WeightReader:
         step = max(_BAND_WEIGHTS // max(prod(self._source.shapes[name][1:]), 1), 1)
         for offset in range(0, len(rows), step):
             own = rows[offset : offset + step]
-            band = np.asarray(self._source.read(name, own.start, own.stop).decoded.value)
+            stored = self._source.read(name, own.start, own.stop)
+            # A float tensor is its own `decoded`, and that cycle would keep each band in memory.
+            band = np.asarray((stored if stored.dtype is DType.FLOAT32 else stored.decoded).value)
             yield slice(offset, offset + step), band
             self._advance(band.size)
 
