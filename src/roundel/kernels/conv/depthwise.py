@@ -31,6 +31,8 @@ _CODE_PENALTY = 0.02
 _RESCALED_TOGETHER = 8
 #: A symbolic size is tuned for as if it were at least this.
 _LEAST_HINT = 16
+#: Each band stages its neighbours' rows too, so bands of one row would stage every row thrice.
+_ONE_ROW_TILE_BAND = 4
 
 
 def depthwise(
@@ -58,7 +60,8 @@ def depthwise(
     weights, element = operands.weights.transposed([1, 2, 3, 0]), None
     if in_vectors and bias and _accumulators_fit_floats(operands, bias):
         weights, bias, element = _as_floats(weights), _as_floats(bias), F32
-    window = window.banded(target, target.options.cache_bytes // 2, rows, element)
+    band_multiple = _ONE_ROW_TILE_BAND if target.isa.hoists_loads else rows
+    window = window.banded(target, target.options.cache_bytes // 2, band_multiple, element)
     tile = (rows, columns), unrolled
     return Depthwise(
         window,

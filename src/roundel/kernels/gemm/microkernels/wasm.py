@@ -4,7 +4,9 @@ They compute as the portable ones do, but in smaller tiles. V8's TurboFan may sc
 step's loads before any of its arithmetic, so every operand of a step needs a register of its own.
 """
 
-from roundel.kernels.gemm.microkernels.base import Int16DotMicrokernel, Microkernel
+from collections.abc import Sequence
+
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, Int16DotMicrokernel, Microkernel
 from roundel.kernels.gemm.microkernels.selection import FLOAT_MICROKERNELS, INT16_MICROKERNELS
 from roundel.lang.targets.wasm import is_wasm
 
@@ -22,6 +24,10 @@ class Simd128DotMicrokernel(Simd128Microkernel, Int16DotMicrokernel):
 
     # `v128.load8x8_s` widens weights almost for free, and a package is downloaded.
     prefers_int16 = False
+
+    def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
+        # Each block widens its weights, and has constants that crowd the epilogue's registers.
+        return super().cycles(pixels, blocks) + len(blocks) / 2
 
 
 FLOAT_MICROKERNELS.register(priority=20, isa=is_wasm)(Simd128Microkernel)
