@@ -1,4 +1,4 @@
-/** Every error of this module. Its `kind` is "file", "input", "option", "unsupported" or "memory". */
+/** What this module throws. Its `kind` is "file", "input", "option", "unsupported" or "memory". */
 export class RoundelError extends Error {
   constructor(kind, message, options) {
     super(message, options);

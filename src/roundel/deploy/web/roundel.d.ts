@@ -41,7 +41,7 @@ export type Output = {
   [T in DType]: { name: string; dtype: T; shape: number[]; data: ArrayTypes[T] };
 }[DType];
 
-/** A package's folder or its `model.roundel`, as a URL or a path in Node; or that file's content. */
+/** A package's folder or its `model.roundel`, as a URL or a path; or that file's content. */
 export type Source = string | URL | ArrayBuffer | ArrayBufferView | Response | Blob;
 
 export interface Options {
