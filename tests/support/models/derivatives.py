@@ -257,6 +257,29 @@ def _(s, op):
     return s.add(op, s.indices(3, 5), s.real(3, *s.shape(1, 2)), dtype=F32)
 
 
+@case("RoundelScatterSlices", "RoundelScatterElements")
+def _(s, op):
+    rows = s.given(int32s(s.rng.permutation(4)[:2, None]))
+    updates = s.real(2, 3 if op.endswith("Slices") else 1)
+    return s.add(op, s.real(4, 3), rows, updates, combine=s.pick(0, 1))
+
+
+@case("RoundelOverlapAdd")
+def _(s, op):
+    return s.add(op, s.real(2, 3, 4), strides=(s.number(1, 3),), dilations=(s.number(1, 2),))
+
+
+@case("RoundelInterpolate")
+def _(s, op):
+    return s.add(op, s.real(1, 4, 3, 2), s.indices(4, 2, 2, 1, 5), s.real(2, 2, 1, 5))
+
+
+@case("RoundelDft")
+def _(s, op):
+    parts = s.pick(1, 2)
+    return s.add(op, s.real(2, s.number(2, 7), parts), onesided=parts == 1 and s.flag())
+
+
 @case("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 def _(s, op):
     options = s.pick({}, {"align_corners": True}, {"half_pixel_centers": True})
