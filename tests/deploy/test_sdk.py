@@ -2,11 +2,14 @@
 
 import os
 import re
+from dataclasses import replace
 
 import pytest
 
 from roundel.deploy import sdk
 from roundel.deploy.platforms import platform_named
+from roundel.lang.targets import TARGETS
+from roundel.runtime.codegen.jit import compile_assembly
 from tests.deploy.library import checked
 from tests.support import tools
 from tests.support.cli import command_runner
@@ -42,6 +45,15 @@ def test_the_headers_are_cxx_too(folder):
     source = f'{headers}static_assert(nnfw_train_info().batch_size == 1, "as in ONE");'
     flags = "-std=c++11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only", "-Iinclude"
     checked([program("g++"), *flags, "-xc++", "-"], folder, input=source)
+
+
+@pytest.mark.parametrize(("platform", "is_used"), [("linux", True), ("android", False)])
+def test_code_for_android_leaves_its_reserved_register_alone(platform, is_used):
+    loads = "".join(f"%v{n} = load volatile i64, ptr %p\n" for n in range(26))
+    stores = "".join(f"store volatile i64 %v{n}, ptr %p\n" for n in range(26))
+    isa = replace(TARGETS["neon"].isa, triple=platform_named(f"aarch64-{platform}").triple)
+    source = f"define void @crowded(ptr %p) {{\n{loads}{stores}ret void\n}}"
+    assert ("x18" in compile_assembly(source, isa, cross=True)) == is_used
 
 
 def test_the_library_for_android_links(tmp_path, monkeypatch, capfd):

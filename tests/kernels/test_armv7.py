@@ -12,11 +12,12 @@ from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.linking import link
+from roundel.ops.core.shapes import Padding
 from roundel.runtime.codegen.jit import compile_assembly
 from roundel.runtime.shape_guards import explain_refusal
 from tests.kernels.test_dynamic_convolutions import assert_standalone_agrees
 from tests.kernels.test_standalone import ROUNDS, SUITES, suite_of
-from tests.kernels.test_targets import integer_layers, language_layers
+from tests.kernels.test_targets import extreme_layer, integer_layers, language_layers
 from tests.reference.test_strict_floats import assert_same_bits, special_values
 from tests.support.engines import assert_agree, interpret
 from tests.support.sketch import F32, I8, Sketch
@@ -34,7 +35,8 @@ def compiled(model):
 
 
 def test_extreme_integer_layers_are_exact():
-    case = side_by_side([*integer_layers(), language_layers()])
+    shorter_than_a_step = [extreme_layer("CONV_2D", I8, [5, 1, 1, depth]) for depth in (1, 2, 3)]
+    case = side_by_side([*integer_layers(), *shorter_than_a_step, language_layers()])
     assert_agree(run(case), interpret(*case))
 
 
@@ -102,6 +104,14 @@ def test_a_dynamic_tensor_is_guarded_at_1_gib():
 def test_a_static_tensor_over_1_gib_is_refused():
     with pytest.raises(roundel.ModelError, match="1 GiB on a 32-bit platform"):
         compiled(negated([2**18 + 1, 1024]))
+
+
+def test_a_stride_that_an_index_cannot_hold_is_refused():
+    sketch = Sketch(dtype=F32)
+    operands = sketch.operand([1, 5, 5, 8]), sketch.operand([4, 2, 2, 8], constant=True)
+    layer = sketch.add("CONV_2D", *operands, stride_h=2**31 - 1, padding=Padding.VALID)
+    with pytest.raises(roundel.ModelError, match="32-bit platform"):
+        compiled(sketch.model(layer))
 
 
 def test_it_is_not_exported_as_c(tmp_path):
