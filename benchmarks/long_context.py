@@ -1,4 +1,4 @@
-"""Prints how SmolLM2-135M in q4_0 slows as its context grows, beside llama.cpp.
+"""Prints how SmolLM2 in q4_0 slows as its context grows, beside llama.cpp.
 
 Usage: python benchmarks/long_context.py --peer-python PYTHON --folder FOLDER
 The peers and the folder are those of language.py. Exits with status 1 if a figure misses its goal.
@@ -12,7 +12,7 @@ from time import perf_counter
 
 import numpy as np
 from common.command import finish
-from common.language_files import Files
+from common.language_files import LARGER_MODELS, Files
 
 import roundel
 from roundel.formats.source import ModelFile
@@ -89,17 +89,17 @@ def main() -> None:
     parser.add_argument("--peer-python", required=True, help="the interpreter that has the peers")
     parser.add_argument("--folder", type=Path, required=True, help="keeps work files between runs")
     parser.add_argument("--remake", action="store_true", help="make Roundel's models again")
+    parser.add_argument("--size", choices=LARGER_MODELS, help="another SmolLM2 than 135M")
     parser.add_argument("--threads", type=int, nargs="*", default=[1, 2])
     parser.add_argument("--lengths", type=int, nargs="+", default=[160, 1024, 2048, 4096, 8192])
     parser.add_argument("--peer-tokens", type=int, default=2048, help="where llama.cpp stops")
     parser.add_argument("--turns", type=int, default=2, help="how often Roundel is timed")
     parser.add_argument("--windows", type=int, default=4, help="for perplexity, or 0 for none")
     arguments = parser.parse_args()
-    files = Files(arguments.folder, arguments.peer_python, remake=arguments.remake)
-    print(files.peers.ask("describe"))
-    print(
-        "\n| Threads | Tokens | Prompt/s | llama.cpp | Ratio | Generation/s | llama.cpp | Ratio |"
+    files = Files(
+        arguments.folder, arguments.peer_python, remake=arguments.remake, size=arguments.size
     )
+    print("| Threads | Tokens | Prompt/s | llama.cpp | Ratio | Generation/s | llama.cpp | Ratio |")
     print("|--:" * 8 + "|")
     missed = []
     for threads in arguments.threads:

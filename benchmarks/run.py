@@ -59,6 +59,8 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         sections["training"] = ["training.py", corpus, *peer]
         sections["language"] = ["language.py", *peer, "--folder", folder]
         sections["long-context"] = ["long_context.py", *peer, "--folder", folder]
+        larger = ["--size", "360M", "--lengths", 160, 2048, 8192, "--turns", 1, "--windows", 2]
+        sections["long-context-360M"] = [*sections["long-context"], *larger]
         sections["embeddings"] = [
             "embeddings.py",
             "--text",

@@ -20,6 +20,8 @@ from roundel.llm.text import WINDOW, TextWindow, text_windows
 from roundel.llm.tokenizer import Tokenizer
 
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: Their files go into a subfolder each.
+LARGER_MODELS = {"360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 
 
 class Peers:
@@ -45,7 +47,11 @@ class Peers:
 
 
 class Files:
-    def __init__(self, folder: Path, peer_python: str, *, remake: bool = False) -> None:
+    def __init__(
+        self, folder: Path, peer_python: str, *, remake: bool = False, size: str | None = None
+    ) -> None:
+        self._hub_name = LARGER_MODELS[size] if size else HUB_NAME
+        folder = folder / size if size else folder
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.peers = Peers(peer_python, folder / "language-peers.log")
@@ -65,7 +71,9 @@ class Files:
 
     @cached_property
     def checkpoint(self) -> Path:
-        return Path(snapshot_download(HUB_NAME, allow_patterns=["*.json", "model.safetensors"]))
+        return Path(
+            snapshot_download(self._hub_name, allow_patterns=["*.json", "model.safetensors"])
+        )
 
     @cached_property
     def config(self) -> dict[str, Any]:
