@@ -19,7 +19,9 @@ static int word_count;
 static struct { void *data; size_t length; } inputs[MAX_TENSORS], outputs[MAX_TENSORS];
 
 static int is(const char *name) { return !strcmp(words[0], name); }
-static const char *text(int i) { return i < word_count && strcmp(words[i], "null") ? words[i] : NULL; }
+static const char *text(int i) {
+  return i < word_count && strcmp(words[i], "null") ? words[i] : NULL;
+}
 static long number(int i) { return atol(words[i]); }
 static void *unless_null(void *pointer) {
   return strcmp(words[word_count - 1], "null") ? pointer : NULL;

@@ -65,6 +65,9 @@ def test_the_library_for_android_links(tmp_path, monkeypatch, capfd):
     listing = checked([program("readelf"), "-W", "--dynamic", "--segments", "--dyn-syms", path])
     assert re.findall(r"NEEDED.*\[(.*)\]", listing) == ["libc.so", "libm.so"]
     assert set(re.findall(r"LOAD .* (0x\w+)\n", listing)) == {"0x4000"}
+    assert "UND bcmp" not in listing
+    # Android keeps its shadow call stack in this register.
+    assert not re.search(r"\b[xw]18\b", checked([program("aarch64-linux-gnu-objdump"), "-d", path]))
     # Of the C library's private names, Bionic has these.
     private = set(re.findall(r"UND (__\w+)", listing))
     assert private <= {"__errno", "__sched_cpucount", "__stack_chk_fail", "__stack_chk_guard"}

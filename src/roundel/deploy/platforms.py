@@ -95,7 +95,12 @@ PLATFORMS = {
             "aarch64-unknown-linux-android",
             _ARM,
             "aarch64-linux-musl",
-            ("-ffixed-x18", "-D__ANDROID__", "-D__errno_location=__errno"),
+            (
+                "-mcpu=generic+reserve_x18",
+                "-D__ANDROID__",
+                "-D__errno_location=__errno",
+                "-fno-builtin-bcmp",
+            ),
         ),
         Platform("wasm32", SIMD128.triple, _WASM, "", link=link_module, has_threads=False),
     )

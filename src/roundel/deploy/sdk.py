@@ -63,7 +63,7 @@ def _link_for_android(scratch: Path, zig: str, compiler: Toolchain) -> None:
     """Links against empty stand-ins for Android's libraries, which only have to give their names.
 
     The library uses nothing in which Bionic's ABI for AArch64 differs from musl's, but for the name
-    of errno, and for types that musl makes larger.
+    of errno, and for types that musl makes larger. Bionic has no `bcmp`, so a flag avoids that.
     """
 
     def link(output: str, arguments: Sequence[str]) -> None:

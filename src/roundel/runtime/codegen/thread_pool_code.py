@@ -7,6 +7,7 @@ lost time, as when another process takes a worker's core, the pool backs off for
 """
 
 from enum import IntEnum
+from typing import TypeAlias
 
 from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Pointer, Value
 from roundel.lang.values import maximum, minimum, select
@@ -97,7 +98,7 @@ class _PythonThreads:
         f.call_void("PyThread_release_lock", lock)
 
 
-class _LibraryThreads(_PythonThreads):
+class _LibraryThreads:
     """Emits calls of the C library's functions, in which a lock is a semaphore."""
 
     def start(self, f: Builder, pool: Pointer, slot: Pointer) -> Value:
@@ -111,6 +112,9 @@ class _LibraryThreads(_PythonThreads):
         f.call_void("roundel_wake", lock)
 
 
+_Threads: TypeAlias = _PythonThreads | _LibraryThreads
+
+
 def pool_functions(architecture: str, *, can_yield: bool, in_python: bool = True) -> list[Function]:
     """Returns the pool's functions, for this process or else for the C library."""
     pause, system = _PAUSES.get(architecture), _PythonThreads() if in_python else _LibraryThreads()
@@ -122,7 +126,7 @@ def pool_functions(architecture: str, *, can_yield: bool, in_python: bool = True
     return [*shared] if in_python else [*shared, _stop_workers(system)]
 
 
-def _stop_workers(system: _PythonThreads) -> Function:
+def _stop_workers(system: _Threads) -> Function:
     """Generates the function that makes an idle pool's workers return."""
     f = Builder(STOP_WORKERS, exported=True)
     pool = Pointer(f.parameter("pool", I64.pointer))
@@ -185,7 +189,7 @@ def _work() -> Function:
     return f.function
 
 
-def _worker_main(pause: str | None, can_yield: bool, system: _PythonThreads) -> Function:
+def _worker_main(pause: str | None, can_yield: bool, system: _Threads) -> Function:
     """Generates a worker's main loop. It never touches the interpreter, so it may outlast it."""
     f = Builder("serve")
     slot = Pointer(f.parameter("slot", I64.pointer))
@@ -216,7 +220,7 @@ def _worker_main(pause: str | None, can_yield: bool, system: _PythonThreads) -> 
     return f.function
 
 
-def _parallel_for(pause: str | None, can_yield: bool, system: _PythonThreads) -> Function:
+def _parallel_for(pause: str | None, can_yield: bool, system: _Threads) -> Function:
     """Generates the parallel-for, which runs job(table, start, stop, thread) over all rows.
 
     `site` holds the least time that this call has taken, or 0.
@@ -265,7 +269,7 @@ def _parallel_for(pause: str | None, can_yield: bool, system: _PythonThreads) ->
     return f.function
 
 
-def _spawn_workers(f: Builder, pool: Pointer, wanted: Value, system: _PythonThreads) -> Value:
+def _spawn_workers(f: Builder, pool: Pointer, wanted: Value, system: _Threads) -> Value:
     """Starts workers until there are so many or the system refuses, and returns their number."""
     workers, tries = pool + _Pool.WORKERS, (pool + _Pool.WORKERS).load()
     with f.loop(tries.to(INDEX), wanted.to(INDEX)):
@@ -277,9 +281,7 @@ def _spawn_workers(f: Builder, pool: Pointer, wanted: Value, system: _PythonThre
     return workers.load()
 
 
-def _distribute(
-    f: Builder, pool: Pointer, rows: Value, threads: Value, system: _PythonThreads
-) -> None:
+def _distribute(f: Builder, pool: Pointer, rows: Value, threads: Value, system: _Threads) -> None:
     """Gives each thread an equal range of the rows, and wakes those that sleep."""
     with f.loop(0, threads.to(INDEX)) as counter:
         thread = f.index(counter).to(I64)

@@ -107,7 +107,8 @@ static NNFW_STATUS refuse(const Graph *graph, const char *reason, Error *error) 
   FOR_EACH(const Tensor, input, graph->tensors[INPUTS]) {
     roundel_append(shapes, sizeof shapes, *shapes ? ", [" : "[");
     for (size_t axis = 0; axis < input->port->shape.count; axis++) {
-      roundel_append(shapes, sizeof shapes, axis ? ", %lld" : "%lld", (long long)input->shape[axis]);
+      long long size = input->shape[axis];
+      roundel_append(shapes, sizeof shapes, axis ? ", %lld" : "%lld", size);
     }
     roundel_append(shapes, sizeof shapes, "]");
   }
@@ -118,7 +119,8 @@ NNFW_STATUS roundel_prepare_graph(Graph *graph, Error *error) {
   if (graph->ready) return OK;
   const Tensor *unsized = roundel_unsized_input(graph);
   if (unsized) {
-    return FAIL(error, "input '%s' has a dynamic axis; give its size with nnfw_set_input_tensorinfo",
+    return FAIL(error,
+                "input '%s' has a dynamic axis; give its size with nnfw_set_input_tensorinfo",
                 unsized->port->name);
   }
   FOR_EACH(const Tensor, input, graph->tensors[INPUTS]) {

@@ -134,7 +134,7 @@ static NNFW_STATUS open_beside(Package *package, const char *model, Error *error
 NNFW_STATUS roundel_open_package(Package *package, const char *given, Error *error) {
   Path path;
   size_t length = strnlen(given, MAX_PATH_BYTES);
-  if (length == MAX_PATH_BYTES) return FAIL(error, "the path has over %d bytes", MAX_PATH_BYTES - 1);
+  if (length == MAX_PATH_BYTES) return FAIL(error, "the path has over %zu bytes", length - 1);
   strcpy(path, given);
   while (length > 1 && path[length - 1] == '/') path[--length] = '\0';
   struct stat about;
@@ -145,7 +145,7 @@ NNFW_STATUS roundel_open_package(Package *package, const char *given, Error *err
   }
   if (is_named_as_model(path)) return FAIL(error, "%s is named as a model, but is a folder", path);
   if (is_compiled_folder(path)) return open_folder(package, path, &about, error);
-  return ask_to_compile(path, "is not a compiled package", error);
+  return ask_to_compile(path, "is not compiled: load the folder that this command writes", error);
 }
 
 NNFW_STATUS roundel_pick_instruction_set(const Package *package, const InstructionSet **picked,

@@ -211,7 +211,9 @@ NNFW_STATUS roundel_read_program(Package *package, Blob blob, StoredProgram *pro
                      &program->total_work_slot,  &program->host_slot,
                      &program->block_count,      &program->first_pool_slot,
                      &program->trace_slot};
-  for (size_t i = 0; i < COUNT_OF(slots); i++) *slots[i] = read_up_to(&reader, program->table_slots);
+  for (size_t i = 0; i < COUNT_OF(slots); i++) {
+    *slots[i] = read_up_to(&reader, program->table_slots);
+  }
   READ_LIST(&reader, program->data_sized_outputs, read_number);
   READ_LIST(&reader, program->constants, read_blob);
   READ_LIST(&reader, program->variables, read_variable);

@@ -1,4 +1,4 @@
-/* The records of a compiled package, as docs/packages.md defines them. Texts point into the file. */
+/* A compiled package's records, as docs/packages.md defines them. Texts point into the file. */
 #ifndef ROUNDEL_PACKAGE_H
 #define ROUNDEL_PACKAGE_H
 

@@ -1,4 +1,4 @@
-/* Sets up a program's table, gives the program the memory that it asks for, and words its faults. */
+/* Sets up a program's table, allocates the memory that it asks for, and reports its faults. */
 #include "program.h"
 
 enum { FAULT_SLOTS = 3, POOL_SLOTS = 3 };
@@ -35,7 +35,8 @@ static NNFW_STATUS fill_table(Program *program, Runtime *runtime, const EntryPoi
   program->table[stored->host_slot] = AS_SLOT(program);
   if (stored->first_pool_slot) {
     if (!runtime->pool) {
-      TRY(roundel_create_pool(&runtime->pool, &runtime->support, runtime->package.pool_bytes, error));
+      size_t bytes = runtime->package.pool_bytes;
+      TRY(roundel_create_pool(&runtime->pool, &runtime->support, bytes, error));
     }
     roundel_attach_pool(runtime->pool, program->table + stored->first_pool_slot);
     program->table[stored->first_pool_slot + POOL_SLOTS - 1] = (int64_t)runtime->threads;
@@ -48,8 +49,8 @@ NNFW_STATUS roundel_load_program(Program *program, Runtime *runtime, const Entry
   StoredProgram *stored = &program->stored;
   TRY(roundel_read_program(&runtime->package, blob, stored, error));
   TRY(roundel_load_image(&program->image, stored->code, error));
-  program->prepare = (int32_t(*)(int64_t *))roundel_image_function(&program->image, "roundel_prepare");
-  program->run = (int32_t(*)(int64_t *))roundel_image_function(&program->image, "roundel_run");
+  program->prepare = (TableFunction)roundel_image_function(&program->image, "roundel_prepare");
+  program->run = (TableFunction)roundel_image_function(&program->image, "roundel_run");
   if (!program->prepare || !program->run || !fits_table(stored, entry)) {
     return roundel_damaged(error, "a program is malformed");
   }

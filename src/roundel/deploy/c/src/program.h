@@ -54,11 +54,12 @@ void roundel_free_variables(Variables *variables);
 
 /* The statuses of generated code, besides 0 and the numbers of faults. */
 enum { HOST_FAILED = -1, SHAPES_REFUSED = -2 };
+typedef int32_t (*TableFunction)(int64_t *table);
 
 typedef struct {
   StoredProgram stored;
   Image image;
-  int32_t (*prepare)(int64_t *table), (*run)(int64_t *table);
+  TableFunction prepare, run;
   /* It starts with the addresses of the inputs, and then of the outputs. */
   int64_t *table;
   Buffer table_memory, *blocks;

@@ -104,7 +104,9 @@ static NNFW_STATUS prepare(nnfw_session *session) {
   TRY(roundel_verify(&runtime->package, runtime->instruction_set->support, error));
   TRY(roundel_load_image(&runtime->support, runtime->instruction_set->support, error));
   size_t threads = choose_threads(runtime, session->wanted_threads);
-  FOR_EACH(Graph, graph, session->graphs) TRY(roundel_load_programs(graph, runtime, threads, error));
+  FOR_EACH(Graph, graph, session->graphs) {
+    TRY(roundel_load_programs(graph, runtime, threads, error));
+  }
   if (!roundel_unsized_input(session->graph)) TRY(roundel_prepare_graph(session->graph, error));
   session->state = PREPARED;
   return OK;
