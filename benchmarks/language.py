@@ -20,13 +20,16 @@ from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
+from common import wide_llama
 from common.command import finish
 from common.language_files import HUB_NAME, Files
+from gguf import GGUFReader, dequantize
 from safetensors import safe_open
 
 import roundel
 from roundel.analysis.bench import cpu_name
-from roundel.formats.source import ModelFile
+from roundel.api.model import model_file
+from roundel.llm.gguf.source import GgufSource
 from roundel.llm.predictor import Predictor
 from roundel.llm.text import model_inputs
 from roundel.runtime.host import choose_target
@@ -37,6 +40,12 @@ PROMPT_TOKENS = REPLY_TOKENS = 128
 BLOCK_FORMATS = ("q4_0", "q8_0")
 #: "+data" means calibrated on the calibration text.
 FORMATS = ("float", "q8_0", "q4_0", "q4_0+data", *(f"bcq{bits}+data" for bits in (4, 3, 2, 1)))
+#: llama.cpp's mixes of types. In SmolLM2 only the MLP's last matrix is wide enough for a K-quant.
+GGUF_MIXES = ("q8_0", "q5_k_m", "q4_k_m", "q4_0", "iq4_nl", "q2_k")
+GGUF_TYPES = (
+    *("q8_0", "q6_k", "q5_k_s", "q5_1", "q5_0", "q4_k_s"),
+    *("q4_1", "q4_0", "iq4_nl", "iq4_xs", "q3_k_s", "q2_k"),
+)
 
 MAX_LOGIT_ERROR = 1e-3
 MAX_CONVERSION_SECONDS = 20
@@ -53,6 +62,7 @@ import resource, subprocess, sys
 print(subprocess.check_output(sys.argv[1:], text=True).replace("\\n", ""))
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 """
+RATES = "Prompt/s (llama.cpp) | Generation/s (llama.cpp)"
 ROUNDEL = [sys.executable, "-m", "roundel"]
 
 
@@ -187,6 +197,35 @@ class Benchmark:
                 self.expect(speed >= MIN_BCQ3_GENERATION_RATIO, f"{kind} generation speed")
                 self.expect(perplexity < MAX_BCQ3_PERPLEXITY_RATIO, f"{kind} perplexity")
 
+    def gguf(self) -> None:
+        """Both engines read the same files, which llama.cpp's quantizer wrote."""
+        table(f"GGUF, {self._token_count:,} tokens | Perplexity | llama.cpp | Difference | {RATES}")
+        for kind in self.arguments.formats or GGUF_MIXES:
+            path, limit = self.files.gguf(kind), self.arguments.windows
+            ours = roundel.LanguageModel(path).perplexity(self.files.evaluation_text, limit=limit)
+            theirs = self.files.llama_perplexity(kind, limit)
+            figures = f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}"
+            row(kind.upper(), *figures, *self._rate_cells(path, self.files.windows[0].tokens))
+            self.expect(abs(ours / theirs - 1) <= MAX_PERPLEXITY_RATIO - 1, f"{kind} within 1%")
+
+    def gguf_types(self) -> None:
+        """Times each type alone, on a random model whose widths are multiples of 256."""
+        tokens = [token % wide_llama.VOCABULARY for token in self.files.windows[0].tokens]
+        table(f"GGUF type | Weights equal gguf's | {RATES}")
+        for kind in self.arguments.formats or GGUF_TYPES:
+            path = self.files.wide_gguf(kind)
+            stored = next(t for t in GGUFReader(path).tensors if t.name == "blk.0.ffn_down.weight")
+            read = GgufSource(str(path)).read("model.layers.0.mlp.down_proj.weight", 0, 64)
+            expected = dequantize(stored.data[:64], stored.tensor_type)
+            are_equal = np.array_equal(np.asarray(read.decoded.value), expected)
+            cells = self._rate_cells(path, tokens)
+            row(stored.tensor_type.name, "yes" if are_equal else "no", *cells)
+            self.expect(are_equal, f"{kind} weights equal")
+
+    def _rate_cells(self, path: Path, tokens: list[int]) -> list[str]:
+        ours, theirs = self._rates_of([path], path, tokens)
+        return [f"{a:,.0f} ({b:,.0f}), {a / b:.2f}×" for a, b in zip(ours, theirs, strict=True)]
+
     @property
     def _block_formats(self) -> list[str]:
         return [k for k in self.arguments.formats or BLOCK_FORMATS if k.startswith(BLOCK_FORMATS)]
@@ -212,21 +251,21 @@ class Benchmark:
         return peak / 1e6, len(report["prompt_tokens"]) + len(report["tokens"])
 
     def _interleaved_rates(self, kinds: Sequence[str], peer: str) -> list[Rates]:
+        paths = [self.files.circle(kind) for kind in kinds]
+        return self._rates_of(paths, self.files.gguf(peer), self.files.windows[0].tokens)
+
+    def _rates_of(self, paths: Sequence[Path], peer: Path, tokens: list[int]) -> list[Rates]:
         """Returns the median rates of interleaved runs, with llama.cpp's last.
 
         llama.cpp gets its better attention setting in each phase. Both engines get the same
         tokens, and neither samples.
         """
-        tokens = self.files.windows[0].tokens
         prompt, reply = tokens[:PROMPT_TOKENS], tokens[PROMPT_TOKENS:][:REPLY_TOKENS]
         turns: list[Turn] = [
-            partial(roundel_rates, Predictor(ModelFile(self.files.circle(kind))), prompt, reply)
-            for kind in kinds
+            partial(roundel_rates, Predictor(model_file(path)), prompt, reply) for path in paths
         ]
         turns += [
-            partial(
-                self.files.peers.ask, "llama_rates", self.files.gguf(peer), flash, prompt, reply
-            )
+            partial(self.files.peers.ask, "llama_rates", peer, flash, prompt, reply)
             for flash in (False, True)
         ]
         _, *rounds = ([turn() for turn in turns] for _ in range(self.arguments.turns + 1))
@@ -249,7 +288,7 @@ def roundel_rates(predictor: Predictor, prompt: list[int], reply: list[int]) -> 
 
 
 def main() -> None:
-    parts = ("fidelity", "speed", "perplexity", "memory", "formats")
+    parts = ("fidelity", "speed", "perplexity", "memory", "formats", "gguf", "gguf_types")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
     parser.add_argument("--peer-python", required=True, help="the interpreter that has the peers")

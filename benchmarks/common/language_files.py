@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from blake3 import blake3
@@ -14,6 +15,7 @@ from huggingface_hub import snapshot_download
 
 import roundel
 from common.language_texts import news, wikipedia
+from common.wide_llama import write_wide_checkpoint
 from roundel.formats.source import ModelFile
 from roundel.llm.metadata import LanguageMetadata
 from roundel.llm.text import WINDOW, TextWindow, text_windows
@@ -115,6 +117,19 @@ class Files:
                 self.peers.ask("quantize_gguf", self.gguf("float"), path, kind)
 
         return self._cached_file(f"{kind}.gguf", write)
+
+    def wide_gguf(self, kind: str) -> Path:
+        """Returns a random model with all its matrices in one type. Its widths suit K-quants."""
+
+        def write(path: Path) -> None:
+            if kind != "float":
+                self.peers.ask("quantize_gguf", self.wide_gguf("float"), path, kind, True)
+                return
+            with TemporaryDirectory(dir=self.folder) as folder:
+                write_wide_checkpoint(Path(folder), self.checkpoint)
+                self.peers.ask("write_gguf", folder, path)
+
+        return self._cached_file(f"wide-{kind}.gguf", write)
 
     @cached_property
     def language(self) -> LanguageMetadata:

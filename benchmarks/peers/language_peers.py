@@ -121,11 +121,13 @@ def _add_tokenizer(writer: Any, tokenizer: dict[str, Any]) -> None:
     writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
 
 
-def quantize_gguf(source: str, path: str, kind: str) -> None:
+def quantize_gguf(source: str, path: str, kind: str, is_pure: bool = False) -> None:
+    """Unless `is_pure`, llama.cpp mixes in other types for the matrices that matter most."""
     import llama_cpp
 
     llama_cpp.llama_backend_init()
     options = llama_cpp.llama_model_quantize_default_params()
+    options.pure = is_pure
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
     if llama_cpp.llama_model_quantize(source.encode(), path.encode(), ctypes.byref(options)):
         sys.exit(f"llama.cpp cannot quantize {source}")

@@ -14,6 +14,7 @@ from roundel.formats.package.detection import compiled_file_of
 from roundel.formats.pytorch import is_torch_model
 from roundel.formats.source import ModelFile
 from roundel.ir.locks import importing
+from roundel.llm.gguf.location import names_gguf
 from roundel.runtime.code_cache.model_cache import open_model
 
 if TYPE_CHECKING:
@@ -114,13 +115,27 @@ AnyModel: TypeAlias = Model | StoredModel
 
 
 def load(path: StoredModel, *, seed: int = 0) -> Model:
-    """Reads and checks a TFLite, Circle, ONNX or .pt2 file, a recipe or an nnpackage, by content.
+    """Reads and checks a TFLite, Circle, ONNX, .pt2 or GGUF file, a recipe or an nnpackage.
 
     In place of a path, it takes a file's bytes, an `onnx.ModelProto` or an `ExportedProgram`.
     `seed` seeds the constants that a recipe fills with random values.
     """
     file = _in_memory(path, seed)
-    return Model(file or ModelFile(as_path(path, "the path or the bytes of a model"), seed=seed))
+    return Model(file or model_file(as_path(path, "the path or the bytes of a model"), seed=seed))
+
+
+def model_file(path: PathLike, *, seed: int = 0) -> ModelFile:
+    """Opens a model in any format. A GGUF one is converted, unless the code cache has it."""
+    return _gguf_file(os.fspath(path)) or ModelFile(path, seed=seed)
+
+
+def _gguf_file(name: str) -> ModelFile | None:
+    if not names_gguf(name):
+        return None
+    with importing():
+        from roundel.llm.gguf.opening import open_gguf
+
+    return open_gguf(name)
 
 
 def _in_memory(model: object, seed: int = 0) -> ir.Model | ModelFile | None:
@@ -153,8 +168,10 @@ def inlined_ir_of(model: AnyModel) -> ir.Model:
 def source_of(model: object, *, mapped: bool = False) -> ir.Model | ModelFile:
     if isinstance(model, Model):
         return model._source
-    file = _in_memory(model)
-    return file or open_model(as_path(model, "a Model or the path of one"), mapped=mapped)
+    if file := _in_memory(model):
+        return file
+    name = as_path(model, "a Model or the path of one")
+    return _gguf_file(name) or open_model(name, mapped=mapped)
 
 
 def compiled_package(model: object) -> "CompiledFile | None":

@@ -75,16 +75,16 @@ def bench(
     from roundel.analysis import profile as profiling
     from roundel.analysis.bench import compare, cpu_name, random_inputs
     from roundel.analysis.timeline import write_trace
+    from roundel.api.model import model_file
     from roundel.data import Description
     from roundel.data.input_files import find_samples
-    from roundel.formats.source import ModelFile
     from roundel.runtime.host import session_target
     from roundel.runtime.input_shapes import static_ports, with_given_shapes
     from roundel.runtime.lazy_graph import LazyGraph
     from roundel.runtime.session import Session
 
     sample = find_samples(paths)[0]
-    file = ModelFile(model)
+    file = model_file(model)
     graph = LazyGraph(file, float_io=False)
     with progress("Reading"):
         interface = graph.interface

@@ -15,10 +15,10 @@ def text_in_data(model: Path, data: list[Path] | None) -> Path | None:
     """
     if not data or len(data) > 1 or data[0].suffix.lower() != ".txt":
         return None
-    from roundel.formats.source import ModelFile
+    from roundel.api.model import model_file
     from roundel.llm.metadata import is_language_model
 
-    return data[0] if is_language_model(ModelFile(model).metadata) else None
+    return data[0] if is_language_model(model_file(model).metadata) else None
 
 
 def refuse_unused(options: Mapping[str, object]) -> None:

@@ -84,15 +84,15 @@ def inspect(
 
     from roundel.analysis import contents
     from roundel.analysis.summary import summarize
+    from roundel.api.model import model_file
     from roundel.formats.arrays import write_arrays
-    from roundel.formats.source import ModelFile
     from roundel.ops.core.shapes import with_minus_ones
     from roundel.passes.surgery.edit import with_input_shapes
 
     expect_destination(html, "page", *PAGE)
     expect_destination(constants, "constants", ".npz")
     with progress("Reading"):
-        file = ModelFile(model)
+        file = model_file(model)
         summary = summarize(file, shapes)
         shown = file.model
         if shapes and (tensors or html):
@@ -123,14 +123,14 @@ def _dump(
 ) -> None:
     from roundel.analysis.dump import dump_stage
     from roundel.analysis.summary import sized_inference
+    from roundel.api.model import model_file
     from roundel.cli.inspect_dump import show_dump
-    from roundel.formats.source import ModelFile
     from roundel.ops.core.inference import infer
     from roundel.runtime.input_shapes import with_given_shapes
     from roundel.runtime.lazy_graph import LazyGraph
 
     with progress("Compiling"):
-        lazy = LazyGraph(ModelFile(model), float_io=False, signature=signature)
+        lazy = LazyGraph(model_file(model), float_io=False, signature=signature)
         ports = with_given_shapes(lazy.interface.inputs, shapes, lazy.interface.aliases)
         graph = sized_inference(infer(lazy.graph), ports).graph
         report = dump_stage(graph, stage.value, target)

@@ -20,7 +20,7 @@ class Engine(StrEnum):
     REFERENCE = "reference"
 
 
-MODEL_HELP = "A .tflite, .circle or .onnx file, a recipe or an nnpackage."
+MODEL_HELP = "A .tflite, .circle, .onnx or .gguf file, a recipe or an nnpackage."
 OUTPUT_HELP = "The model to write: .circle, .tflite or .recipe."
 ModelPath = Annotated[
     Path,

@@ -187,13 +187,12 @@ def quantize(
         label_column=label_column,
     )
     from roundel.api import quantize as api
-    from roundel.api.model import Model
+    from roundel.api.model import Model, model_file
     from roundel.cli.quantize_report import show_result
-    from roundel.formats.source import ModelFile
 
     _check_weight_only(to, output, save_config)
     with progress("Calibrating" if record_ranges else "Quantizing") as advance:
-        file = ModelFile(model)
+        file = model_file(model)
         size = None if file.format == "recipe" else file.size
         calibration: dict[str, Any] = {
             "method": method,

@@ -13,7 +13,8 @@ _KINDS = {
     "with torch.export.save or torch.onnx.export",
     ".pb .keras": "import a TensorFlow model with roundel onecc import tf",
     ".h5 .hdf5": "give data with --data, and a Keras model to roundel onecc import tf",
-    ".safetensors .gguf": "give roundel convert a language model's folder or its name on the hub",
+    ".gguf": "a GGUF file starts with those four letters, so download this one again",
+    ".safetensors": "give roundel convert a language model's folder or its name on the hub",
     ".npy .npz": "arrays go after -i or --data",
     ".cfg": "run ONE's configuration with roundel onecc -C",
 }

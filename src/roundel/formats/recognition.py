@@ -6,11 +6,14 @@ from typing import Literal, TypeAlias, cast
 from roundel.errors import FileError
 from roundel.formats.flatbuffer.dialect import Dialect
 
-Format: TypeAlias = Literal["circle", "tflite", "onnx", "pt2", "recipe", "nnpackage", "connections"]
+Format: TypeAlias = Literal[
+    "circle", "tflite", "onnx", "pt2", "recipe", "nnpackage", "connections", "gguf"
+]
 
 HEADER_BYTES = 64 << 10
 #: How the file of machine code in a compiled package begins.
 COMPILED_MAGIC = b"\x89RNDLPKG"
+GGUF_MAGIC = b"GGUF"
 #: How the description of a model that was imported from ONNX begins.
 FROM_ONNX = "Imported from ONNX"
 # Blanks and comments, then the first field. They may also fill the header.
@@ -50,6 +53,11 @@ def recognize(name: str, header: bytes) -> Format:
         raise FileError(
             f"{name} holds compiled code, and not a model",
             remedy="give the model that it was compiled from or, to run it, the package's folder",
+        )
+    if header.startswith(GGUF_MAGIC):
+        raise FileError(
+            f"{name} is a GGUF model, which cannot be read here",
+            remedy="give the path of its file to roundel convert first",
         )
     if _ONNX_START.match(header):
         return "onnx"

@@ -8,6 +8,7 @@ from roundel.errors import FileError
 from roundel.extras import require
 from roundel.files import reading
 from roundel.llm import hub
+from roundel.llm.gguf.location import names_gguf
 from roundel.llm.settings import JsonSettings
 
 _WEIGHTS = "model.safetensors"
@@ -27,13 +28,14 @@ _SMALL_FILES = [
 
 
 def names_checkpoint(source: str) -> bool:
-    """Whether this is a checkpoint's folder or a name on the hub, rather than a model file."""
+    """Whether this is a checkpoint's folder, a GGUF file or a name on the hub."""
 
     def holds(*names: str) -> bool:
         return any(os.path.lexists(Path(source, name)) for name in names)
 
     is_package = holds("metadata/MANIFEST")
-    return hub.is_name(source) or (holds("config.json", _WEIGHTS, _INDEX) and not is_package)
+    is_folder = holds("config.json", _WEIGHTS, _INDEX) and not is_package
+    return is_folder or hub.is_name(source) or names_gguf(source)
 
 
 class Checkpoint:
@@ -51,7 +53,9 @@ class Checkpoint:
 
     def content(self, name: str) -> bytes:
         if not self.has(name):
-            raise FileError(f"the checkpoint has no {name}")
+            may_be_gguf = self._hub_name and name == "config.json"
+            remedy = f"if it has GGUF files, name one: {self._hub_name}/FILE.gguf"
+            raise FileError(f"the checkpoint has no {name}", remedy=remedy if may_be_gguf else "")
         with reading(self.folder / name) as file:
             return file.read()
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from roundel.errors import OptionError, UnsupportedError, located
 from roundel.ir import Model
 from roundel.llm.architecture import read_architecture
+from roundel.llm.gguf.location import names_gguf
+from roundel.llm.gguf.source import GgufSource
 from roundel.llm.graph import build_graph
 from roundel.llm.quantizing import wants_int8_cache, with_int8_cache_where_harmless
 from roundel.llm.sources.base import Source
@@ -24,9 +26,9 @@ def convert_checkpoint(
     kv_cache: str | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """`location` is a folder, or a name on the Hugging Face hub."""
+    """`location` is a folder, a GGUF file, or a name on the Hugging Face hub."""
     with located(location):
-        source = HuggingFaceSource(location)
+        source: Source = (GgufSource if names_gguf(location) else HuggingFaceSource)(location)
         return convert_source(source, context, to=to, kv_cache=kv_cache, progress=progress)
 
 

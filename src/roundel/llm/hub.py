@@ -11,7 +11,10 @@ from roundel.errors import FileError
 from roundel.extras import require
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILE_SUFFIXES = (".circle", ".tflite", ".onnx", ".recipe", ".zip", ".json", ".ini", ".safetensors")
+_FILE_SUFFIXES = (
+    *(".circle", ".tflite", ".onnx", ".recipe", ".zip"),
+    *(".json", ".ini", ".safetensors", ".gguf"),
+)
 
 
 def is_name(source: str) -> bool:
@@ -44,6 +47,15 @@ def fetch_beside(name: str, folder: Path, files: list[str]) -> None:
     for file in files:
         with _failing_as(f"the hub does not give its {file}"):
             hf_hub_download(name, file, revision=folder.name)
+
+
+def fetch_file(name: str, file: str) -> Path:
+    """Downloads one of a repository's files, unless the cache has it, and returns its path."""
+    require("downloading a model", "huggingface_hub")
+    from huggingface_hub import hf_hub_download
+
+    with _failing_as(f"there is no file {name}/{file}, and the hub does not give it"):
+        return Path(hf_hub_download(name, file))
 
 
 @contextmanager

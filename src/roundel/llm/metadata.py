@@ -103,7 +103,7 @@ def read_sampling(settings: JsonSettings) -> SamplingSettings:
 
 
 def pack_tokenizer(text: str) -> bytes:
-    return zlib.compress(text.encode(), 9)
+    return zlib.compress(text.encode())
 
 
 def is_language_model(entries: Entries) -> bool:

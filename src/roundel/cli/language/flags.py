@@ -12,7 +12,8 @@ from roundel.cli.options import option
 from roundel.errors import located
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A language model from roundel convert.")
+    Path,
+    typer.Argument(metavar="MODEL", help="A language model from roundel convert, or a GGUF file."),
 ]
 System = Annotated[str | None, option("--system", "TEXT", "The system prompt.")]
 Stop = Annotated[

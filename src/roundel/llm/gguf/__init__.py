@@ -1,0 +1,1 @@
+"""Reads language models from llama.cpp's GGUF files. Start at `source.py`."""
