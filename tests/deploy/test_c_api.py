@@ -146,6 +146,7 @@ def test_the_environment_configures_a_session(start, package, tmp_path):
         assert api.ok("get_config", "NUM_THREADS", 8).text == "3"
         api.ok("prepare")
         api.set_inputs(X)
+        api.ok("set_output", 0, TYPES["int8"], 10)
         assert "cannot write missing/trace.chrome.json" in api.failure("run").text
 
 
