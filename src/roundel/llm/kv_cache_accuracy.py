@@ -4,11 +4,12 @@ Some checkpoints have queries and keys with a few huge channels, often from a bi
 whole row then leaves too few levels for the channels that tell the keys apart.
 """
 
+from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
 
-from roundel.ir import Array, Model
+from roundel.ir import Array, Graph, Model
 from roundel.llm.calibration import TextCalibration
 from roundel.llm.kv_cache import cached_attentions
 from roundel.llm.layer_probe import probe_layers
@@ -22,17 +23,22 @@ def sensitive_layers(model: Model) -> set[int]:
     """Returns indices of `cached_attentions`, judged on one window of random tokens."""
     if not cached_attentions(model.main):
         return set()
-    text = TextCalibration(model)
-    layers = cached_attentions(text.model.main)
+    graph, inputs = _random_window(model)
+    layers = cached_attentions(graph)
     pairs = [(layer.scores.operands[0], layer.key_update.operands[1]) for layer in layers]
-    sample = next(iter(text.synthetic_samples()))
     return {
         number
-        for values in probe_layers(text.model.main, sample.arrays, set(chain(*pairs)))
+        for values in probe_layers(graph, inputs, set(chain(*pairs)))
         for number, (queries, keys) in enumerate(pairs)
         if queries in values
         and _divergence(values[queries], values[keys], layers[number].beta) > MAX_DIVERGENCE
     }
+
+
+def _random_window(model: Model) -> tuple[Graph, Sequence[Array]]:
+    """Returns a graph with short caches and its inputs, but not the tokenizer, which is large."""
+    text = TextCalibration(model)
+    return text.model.main, next(iter(text.synthetic_samples())).arrays
 
 
 def _divergence(queries: Array, keys: Array, beta: float) -> float:

@@ -27,10 +27,10 @@ def probe_layers(
         results = [tensor for node in stage for tensor in node.outputs if tensor in wanted]
         ends = () if stage[-1] is graph.nodes[-1] else stage[-1].outputs
         if outputs := (*results, *ends):
+            # The last session has reference cycles, which would keep its weights in memory.
+            gc.collect()
             values = _run(graph, given | carried, outputs)
             carried = {tensor: values[tensor] for tensor in ends}
-            # A session has reference cycles, which would keep its weights past the next one's.
-            gc.collect()
             yield {tensor: values[tensor] for tensor in results}
 
 

@@ -36,6 +36,8 @@ class Tokenizer:
             #: One more than the highest token.
             self.size = vocabulary_size(entries)
             self._added = [str(token["content"]) for token in entries.get("added_tokens") or ()]
+            # A large vocabulary takes hundreds of megabytes in each of its two forms.
+            del entries
             loaded: Any = tokenizers.Tokenizer.from_str(definition)
             if hasattr(loaded, "compile"):
                 loaded.padding = loaded.truncation = None

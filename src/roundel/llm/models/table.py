@@ -86,7 +86,7 @@ def _lfm2_mlp_size(config: JsonSettings) -> int:
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048}, biased_if=_ATTENTION_BIAS | _MLP_BIAS),
     "mistral": Family(
-        {"max_position_embeddings": 131072, "sliding_window": 4096},
+        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
         layer_kinds=(FULL, SLIDING),
         layer_kind=_slides_if_windowed,
     ),
