@@ -98,7 +98,7 @@ def test_a_short_flag_means_the_same_in_every_command():
 
 #: Arguments that are objects, or that the command spells in another way.
 UNLIKE_A_FLAG = {
-    "convert": {"model", "example", "example_kwargs", "dynamic_shapes"},
+    "convert": {"model", "example", "example_kwargs", "dynamic_shapes", "progress"},
     "diff": {"first", "second", "executor", "progress"},
     "export": {"model", "progress"},
     "optimize": {"model"},

@@ -14,7 +14,8 @@ from roundel.training.unrolling import unrolled
 from roundel.training.vmap import batched
 from tests.support.cases.common import seeds
 from tests.support.engines import HOST_TARGETS, assert_native_agrees
-from tests.support.models.derivatives import CASES, check_by_differences, drawn, gradient_graph
+from tests.support.finite_differences import check_by_differences, gradient_graph
+from tests.support.models.derivatives import CASES, drawn
 from tests.support.sketch import F32
 
 #: Its derivative is not that of the staircase that it computes, by design.

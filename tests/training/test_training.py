@@ -25,7 +25,8 @@ from roundel.training.step import StepBuilder
 from roundel.training.targets import prepare_targets
 from tests.support.cases.common import seeds
 from tests.support.engines import assert_agree, assert_native_agrees, litert_reference, next_target
-from tests.support.models.derivatives import Draws, gradient_graph
+from tests.support.finite_differences import gradient_graph
+from tests.support.models.derivatives import Draws
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import package
 from tests.support.training import (

@@ -45,8 +45,10 @@ class Tokenizer:
             else:
                 loaded.no_padding()
                 loaded.no_truncation()
-        # The library raises the base class itself.
-        except Exception as error:
+        except KeyboardInterrupt:
+            raise
+        # The library raises Exception itself, and a panic in its Rust code is not even that.
+        except BaseException as error:
             raise ModelError(f"the tokenizer cannot be read: {error!s:.200}") from error
         self._loaded = loaded
 

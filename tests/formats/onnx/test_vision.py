@@ -11,7 +11,7 @@ from roundel import reference
 from roundel.firmware.bounded import with_padded_nms
 from roundel.ops.core.linking import link
 from tests.support.engines import assert_agree, next_target
-from tests.support.models.derivatives import check_by_differences
+from tests.support.finite_differences import check_by_differences
 from tests.support.models.onnx_models import onnxruntime_session, run_litert, write_onnx
 
 TYPES = {"float32": "float", "int64": "int64", "int32": "int32"}
