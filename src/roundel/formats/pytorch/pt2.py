@@ -8,6 +8,7 @@ import json
 import tempfile
 import zipfile
 from collections.abc import Collection, Iterator
+from math import prod
 from typing import Any
 
 from roundel.errors import FileError
@@ -76,10 +77,10 @@ def _safe_entries(archive: Archive, size: int) -> Iterator[tuple[str, Content | 
         for name, tensor in table.items():
             if tensor["use_pickle"] or not tensor["path_name"].startswith(prefix):
                 raise untrusted(f"{name!r:.80} is a pickled object")
-            # PyTorch would take an empty file for zeros.
-            is_empty = {"as_int": 0} in tensor["tensor_meta"]["sizes"]
-            if not is_empty and not find(f"{folder}/{tensor['path_name']}").file_size:
-                raise FileError(f"it has no values for {name!r:.80}")
+            # PyTorch would take an empty file for zeros, and a stride of 0 for any number of them.
+            count = prod(int(size["as_int"]) for size in tensor["tensor_meta"]["sizes"])
+            if count > limit or (count and not find(f"{folder}/{tensor['path_name']}").file_size):
+                raise FileError(f"it lacks the {count:,} values of {name!r:.80}")
         yield f"{folder}/{table_name}", json.dumps({"config": table})
         for name in sorted({tensor["path_name"] for tensor in table.values()}):
             yield f"{folder}/{name}", read(f"{folder}/{name}")
