@@ -164,7 +164,12 @@ MIXER = partial(timm.models.MlpMixer, img_size=64, embed_dim=32, num_blocks=1)
 add("timm.mlp_mixer", MIXER, IMAGE)
 add(
     "timm.gmlp",
-    partial(MIXER, block_layer=timm.models.mlp_mixer.SpatialGatingBlock, mlp_ratio=2),
+    partial(
+        MIXER,
+        block_layer=timm.models.mlp_mixer.SpatialGatingBlock,
+        mlp_layer=timm.layers.GatedMlp,
+        mlp_ratio=2,
+    ),
     IMAGE,
 )
 from_timm(

@@ -55,6 +55,9 @@ def randomize(module: Any, inputs: tuple[Any, ...]) -> None:
             parameter.copy_(noise / prod(parameter.shape[1:]) ** 0.5)
         else:
             parameter.copy_(0.2 * noise + (0 if name.endswith("bias") else 1))
+    for codebook in module.buffers():
+        if codebook.is_floating_point() and codebook.dim() == 2 and not codebook.any():
+            codebook.normal_()
     for layer in module.modules():
         if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
             layer.register_forward_pre_hook(_take_statistics)
