@@ -187,20 +187,20 @@ def test_a_state_whose_batch_is_not_its_first_axis_needs_no_variant(tmp_path, rn
     assert run_stages_as_declared(link(assert_imports(path, *inputs)._ir), TARGETS["portable"])
 
 
-def test_a_squeeze_that_depends_on_a_size_requires_that_size(tmp_path, rng, compiles):
+def test_a_squeeze_that_depends_on_a_size_is_one_program_if_the_ranks_agree_again(
+    tmp_path, rng, compiles
+):
     text = """g (float[n, m] x) => (float[?] y) {
         shape = Shape(x)  size = Gather(shape, one)  is_one = Equal(size, one)
         squeezed = If(is_one) <then_branch = t () => (float[?] a) { a = Squeeze(x, one) },
                                else_branch = e () => (float[?, ?] b) { b = Identity(x) }>
-        y = Tanh(squeezed) }"""
-    path = write_onnx(tmp_path / "m.onnx", text, one=[1])
-    model = assert_imports(path, [floats(rng, 1, 1)], [floats(rng, 5, 1)])
+        bent = Tanh(squeezed)  y = Reshape(bent, flat) }"""
+    path = write_onnx(tmp_path / "m.onnx", text, one=[1], flat=[-1])
+    session = roundel.Session(path)
+    for shape in ((1, 1), (5, 1), (5, 2), (3, 4)):
+        x = floats(rng, *shape)
+        np.testing.assert_allclose(session.run(x)[0], np.tanh(x).reshape(-1), atol=1e-6)
     assert len(compiles) == 1
-    with pytest.raises(roundel.InputError, match="'x'"):
-        roundel.Session(model).run(floats(rng, 5, 2))
-    write_onnx(path, text.replace("Gather(shape, one)", "Gather(shape, zero)"), one=[1], zero=[0])
-    with pytest.raises(roundel.UnsupportedError, match="rank is decided at run time"):
-        roundel.load(path)
 
 
 def test_slices_of_a_carried_tensor_are_updated_in_place(rng):

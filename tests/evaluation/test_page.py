@@ -207,9 +207,10 @@ def test_a_moved_factor_is_no_divergence(visit):
     model, inputs = attention_scores(scale_operands=True)
     page = visit(compare(model, optimize(model).model, [inputs]).save_html)
     value, note = page.texts("#figures > :last-child dd")
-    assert (value, note.split()[1]) == ("None", "of")
+    assert (value, note.split()[:2]) == ("None", ["all", "above"])
     page["#search"].send_keys("mul" + ENTER)
-    assert "Nothing in the reference was compared with it." in page.texts("#details .note")
+    assert "Nothing in the reference was compared with it." not in page.texts("#details .note")
+    assert any("SQNR" in label for label in page.texts("#details dt"))
 
 
 @pytest.mark.parametrize(
