@@ -55,6 +55,8 @@ MAX_PERPLEXITY_RATIO = 1.01
 MAX_EXTRA_MEGABYTES = 250
 MIN_BCQ3_GENERATION_RATIO = 1.2
 MAX_BCQ3_PERPLEXITY_RATIO = 2
+#: Of bcq4's speed to q4_0's, on a prompt and in generation.
+MIN_BCQ4_RATIOS = 0.7, 1.0
 
 # A process starts with its parent's peak, so a small launcher stands in between.
 PEAK_OF_COMMAND = """
@@ -197,6 +199,17 @@ class Benchmark:
                 self.expect(speed >= MIN_BCQ3_GENERATION_RATIO, f"{kind} generation speed")
                 self.expect(perplexity < MAX_BCQ3_PERPLEXITY_RATIO, f"{kind} perplexity")
 
+    def codes(self) -> None:
+        table("Tokens/s | bcq4+data | q4_0 | Ratio")
+        paths = [self.files.circle(kind) for kind in ("bcq4+data", "q4_0")]
+        for threads, label in ((1, "one thread"), (2, "two threads")):
+            turns = roundel_turns(paths, self.files.windows[0].tokens, threads)
+            rates = zip(Rates._fields, *self._median_rates(turns), MIN_BCQ4_RATIOS, strict=True)
+            for phase, coded, blocks, least in rates:
+                ratio = coded / blocks
+                row(f"{phase.title()}, {label}", f"{coded:,.0f}", f"{blocks:,.0f}", f"{ratio:.2f}×")
+                self.expect(ratio >= least, f"bcq4 {phase} {least}× q4_0's on {label}")
+
     def gguf(self) -> None:
         """Both engines read the same files, which llama.cpp's quantizer wrote."""
         table(f"GGUF, {self._token_count:,} tokens | Perplexity | llama.cpp | Difference | {RATES}")
@@ -260,19 +273,28 @@ class Benchmark:
         llama.cpp gets its better attention setting in each phase. Both engines get the same
         tokens, and neither samples.
         """
-        prompt, reply = tokens[:PROMPT_TOKENS], tokens[PROMPT_TOKENS:][:REPLY_TOKENS]
-        turns: list[Turn] = [
-            partial(roundel_rates, Predictor(model_file(path)), prompt, reply) for path in paths
-        ]
+        turns = roundel_turns(paths, tokens)
         turns += [
-            partial(self.files.peers.ask, "llama_rates", peer, flash, prompt, reply)
+            partial(self.files.peers.ask, "llama_rates", peer, flash, *prompt_and_reply(tokens))
             for flash in (False, True)
         ]
-        _, *rounds = ([turn() for turn in turns] for _ in range(self.arguments.turns + 1))
-        *ours, plain, flash = (
-            Rates(*map(median, zip(*results, strict=True))) for results in zip(*rounds, strict=True)
-        )
+        *ours, plain, flash = self._median_rates(turns)
         return [*ours, Rates(*map(max, plain, flash))]
+
+    def _median_rates(self, turns: Sequence[Turn]) -> list[Rates]:
+        _, *rounds = ([turn() for turn in turns] for _ in range(self.arguments.turns + 1))
+        return [
+            Rates(*map(median, zip(*results, strict=True))) for results in zip(*rounds, strict=True)
+        ]
+
+
+def prompt_and_reply(tokens: list[int]) -> tuple[list[int], list[int]]:
+    return tokens[:PROMPT_TOKENS], tokens[PROMPT_TOKENS:][:REPLY_TOKENS]
+
+
+def roundel_turns(paths: Sequence[Path], tokens: list[int], threads: int = 1) -> list[Turn]:
+    predictors = (Predictor(model_file(path), threads=threads) for path in paths)
+    return [partial(roundel_rates, each, *prompt_and_reply(tokens)) for each in predictors]
 
 
 def roundel_rates(predictor: Predictor, prompt: list[int], reply: list[int]) -> Rates:
@@ -288,7 +310,7 @@ def roundel_rates(predictor: Predictor, prompt: list[int], reply: list[int]) -> 
 
 
 def main() -> None:
-    parts = ("fidelity", "speed", "perplexity", "memory", "formats", "gguf", "gguf_types")
+    parts = ("fidelity", "speed", "perplexity", "memory", "formats", "codes", "gguf", "gguf_types")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
     parser.add_argument("--peer-python", required=True, help="the interpreter that has the peers")

@@ -72,7 +72,9 @@ def language_layers():
     operands = sketch.given(np.ones((70 * 32, 1), np.float32)), np.float32([1, -2]), planes, None
     options = {"weights_hidden_size": 70 * 32}
     coded = sketch.add("BCQ_FULLY_CONNECTED", *operands, np.int32([[1, 2]]), **options)
-    return sketch.case(coded, *(sketch.add("FULLY_CONNECTED", x, weights) for weights in blocks))
+    products = (sketch.add("FULLY_CONNECTED", x, weights) for weights in blocks)
+    expanded = language.int8_binary_codes(sketch, 3, [32, 32], np.int32([[2, 3], [5, 6]]))
+    return sketch.case(coded, *products, *expanded)
 
 
 def test_extreme_layers_are_exact_on_this_machine():

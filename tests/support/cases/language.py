@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from roundel.formats.onnx.blockwise import blockwise_constant
 from roundel.ir import DType, Symbol, Tensor
 from roundel.ir.ggml_blocks import GGML_FORMATS
+from roundel.ops.numerics.bcq_grid import snapped_to_grid
+from roundel.quantization.dynamic.attention import fake_quantized
 from tests.support.cases.common import activations, channel_counts, family, seeds
 from tests.support.sketch import F32, Sketch
 
@@ -75,9 +77,17 @@ def block_products(draw, dtype):
     return sketch.case(sketch.add("MUL", y, y), sketch.add("GATHER", weights, indices, dtype=F32))
 
 
-def grouped_codes(sketch, x, widths, clusters, bias=None):
-    """x is [token, column]."""
-    planes = int(clusters.prod(axis=1).sum())
+def grouped_codes(sketch, x, widths, clusters, bias=None, codes=None):
+    """x is [token, column]. `codes` has each group's scales and words, and is random by default."""
+    if codes is None:
+        planes = int(clusters.prod(axis=1).sum())
+        codes = [
+            (
+                sketch.operand([planes], constant=True),
+                sketch.operand([planes, -(-width // 32)], DType.INT32, constant=True),
+            )
+            for width in widths
+        ]
     turned = sketch.add("TRANSPOSE", x, np.int32([1, 0]))
     pieces = [Tensor(f"piece{n}", F32, ()) for n in range(len(widths))]
     operands = [turned, np.int32(widths), np.array(0, np.int32)]
@@ -86,13 +96,12 @@ def grouped_codes(sketch, x, widths, clusters, bias=None):
         sketch.add(
             "BCQ_FULLY_CONNECTED",
             piece,
-            sketch.operand([planes], constant=True),
-            sketch.operand([planes, -(-width // 32)], DType.INT32, constant=True),
+            *code,
             bias if piece is pieces[0] else None,
             clusters,
             weights_hidden_size=width,
         )
-        for piece, width in zip(pieces, widths, strict=True)
+        for piece, width, code in zip(pieces, widths, codes, strict=True)
     ]
     return sketch.add("TRANSPOSE", sketch.add("ADD_N", *parts), np.int32([1, 0]))
 
@@ -107,6 +116,34 @@ def grouped_binary_codes(draw, dtype):
     x = tokens_by(sketch, draw(token_counts), sum(widths), dynamic=draw(st.booleans()))
     bias = sketch.operand([int(clusters[:, 1].sum())], constant=draw(st.booleans()))
     return sketch.case(sketch.add("RELU", grouped_codes(sketch, x, widths, clusters, bias)))
+
+
+def int8_binary_codes(sketch, tokens, widths, clusters, *, dynamic=False, on_grid=True):
+    """Returns a layer with a bias, as the quantizer writes large ones, and lookups in its codes."""
+    x = tokens_by(sketch, tokens, sum(widths), dynamic=dynamic)
+    rounded = fake_quantized(sketch.value(x).reshape((-1, 32)), -1).reshape((-1, sum(widths)))
+    rows, table = int(clusters[:, 1].sum()), Tensor.constant("clusters", clusters)
+    picks = sketch.given(np.int32([rows - 1, 0, rows // 2, rows // 3]))
+    codes, lookups = [], []
+    for width in widths:
+        runs = [sketch.rng.random((count, bits), np.float32) for bits, count in clusters]
+        scales = np.concatenate([(snapped_to_grid(r) if on_grid else r).ravel() for r in runs])
+        binary = sketch.operand([len(scales), width // 32], DType.INT32, constant=True)
+        codes.append((Tensor.constant("scales", scales), binary))
+        options = {"input_hidden_size": width, "dtype": F32}
+        lookups.append(sketch.add("BCQ_GATHER", *codes[-1], picks, table, **options))
+    bias = sketch.operand([rows], constant=True)
+    return grouped_codes(sketch, rounded.tensor, widths, table, bias, codes), *lookups
+
+
+@family(F32, mixed=True)
+def binary_codes_in_int8(draw, dtype):
+    sketch = Sketch(draw(seeds), dtype)
+    cluster = st.tuples(st.integers(1, 8), st.sampled_from([1, 3, 16, 21, 50, 530]))
+    clusters = np.int32(draw(st.lists(cluster, min_size=1, max_size=4)))
+    widths = draw(st.lists(st.sampled_from([32, 64, 96]), min_size=1, max_size=3))
+    tokens, dynamic = draw(token_counts), draw(st.booleans())
+    return sketch.case(*int8_binary_codes(sketch, tokens, widths, clusters, dynamic=dynamic))
 
 
 def by_head(sketch, x, heads):

@@ -10,7 +10,7 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import F32, I32, Index, Value, maximum
 from roundel.lang.libm.float_bits import ROUNDER, magnitude_bits, rounded_integer
 from roundel.lang.shuffles import reduce_each
-from roundel.ops.numerics.hybrid import MIN_BLOCK_ABSMAX
+from roundel.ops.numerics.hybrid import INT8_PEAK, MIN_BLOCK_ABSMAX, MIN_ROW_PEAK
 
 #: This many blocks share the shuffles of their horizontal reductions.
 _BLOCKS_AT_ONCE = 4
@@ -41,13 +41,13 @@ class QuantizeBlocks(Kernel):
                 blocks = [[row, first + n] for n in range(count)]
                 greatest = [self._greatest_bits(builder, block) for block in blocks]
                 max_abs = reduce_each(greatest, maximum).bitcast(F32)
+                scales, factors = self._scales(max_abs)
                 # The difference turns an infinite scale into NaN, whatever the values round to.
-                scales = max_abs / 127.0 + (max_abs - max_abs)
+                scales += max_abs - max_abs
                 builder.pointer(self.scales, blocks[0]).store(scales, count)
-                inverses = 127.0 / maximum(max_abs, MIN_BLOCK_ABSMAX)
                 for part in range(require_static(self.corrections.shape[1])):
                     sums = [
-                        self._round(builder, block, part, inverses.lane(n))
+                        self._round(builder, block, part, factors.lane(n))
                         for n, block in enumerate(blocks)
                     ]
                     totals, place = reduce_each(sums, ReduceOp.SUM.combine), [row, part, first]
@@ -59,6 +59,13 @@ class QuantizeBlocks(Kernel):
     @property
     def _part_size(self) -> int:
         return require_static(self.x.shape[2]) // require_static(self.corrections.shape[1])
+
+    def _scales(self, max_abs: Value) -> tuple[Value, Value]:
+        """Returns the blocks' scales, and the factors that `_scaled` takes."""
+        return max_abs / 127.0, 127.0 / maximum(max_abs, MIN_BLOCK_ABSMAX)
+
+    def _scaled(self, x: Value, factor: Value) -> Value:
+        return x * factor
 
     def _entries(self, builder: KernelBuilder) -> tuple[int, int]:
         """Returns the elements in one iteration of a loop, and in one vector."""
@@ -75,16 +82,25 @@ class QuantizeBlocks(Kernel):
                 greatest.value = maximum(greatest.value, bits)
         return greatest.value
 
-    def _round(
-        self, builder: KernelBuilder, block: list[Index], part: int, inverse: Value
-    ) -> Value:
+    def _round(self, builder: KernelBuilder, block: list[Index], part: int, factor: Value) -> Value:
         """Stores the quantized values of a block's part, and returns their sum in each lane."""
         unroll, lanes = self._entries(builder)
         sums = builder.variable(builder.constant(I32.of(lanes), 0))
         with builder.loop(part * self._part_size, (part + 1) * self._part_size, unroll) as first:
             x, into = (builder.pointer(view, [*block, first]) for view in (self.x, self.values))
             for entry in range(0, unroll, lanes):
-                values = rounded_integer((x + entry).load(lanes) * inverse + ROUNDER)
+                values = rounded_integer(self._scaled((x + entry).load(lanes), factor) + ROUNDER)
                 (into + entry).store(values.to(into.element))
                 sums.value += values
         return sums.value
+
+
+class QuantizeBlocksByDivision(QuantizeBlocks):
+    """Rounds as the operators that `patterns.int8_rows` matches do, so that ties fall alike."""
+
+    def _scales(self, max_abs: Value) -> tuple[Value, Value]:
+        scales = maximum(max_abs, MIN_ROW_PEAK) * (1 / INT8_PEAK)
+        return scales, scales
+
+    def _scaled(self, x: Value, factor: Value) -> Value:
+        return x / factor

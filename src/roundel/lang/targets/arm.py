@@ -58,6 +58,11 @@ def from_table(parts: Sequence[Value], indices: Value, beyond: Value | None = No
 
 
 class Neon(Isa):
+    shuffles_bytes = True
+
+    def shuffle_bytes(self, table: Value, indices: Value) -> Value:
+        return from_table([table], indices)
+
     def dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         if "dotprod" in self.features:
             return instruction("sdot.v4i32.v16i8", "vdotq_s32", _INT32X4, sums, inputs, weights)
@@ -71,11 +76,6 @@ class Neon(Isa):
             entries = from_table(parts, codes ^ first, entries)
         assert entries is not None
         return entries
-
-    def pick_bytes(self, entries: Sequence[int], indices: Value) -> Value:
-        whole = indices.shuffle([lane % indices.lanes for lane in range(16)])
-        table = indices.builder.table(U8, entries).load(16)
-        return from_table([table], whole).resized(indices.lanes)
 
     def widen_half(self, bits: Value) -> Value:
         if bits.lanes != self.lanes:

@@ -133,15 +133,16 @@ class Armv7Neon(Neon):
     def expansions(self) -> Mapping[str, Expansion]:
         return _EXPANSIONS
 
+    def shuffle_bytes(self, table: Value, indices: Value) -> Value:
+        parts, table_halves = halves(indices), halves(table)
+        return concatenate(
+            [_instruction("arm.neon.vtbl2", U8.of(8), *table_halves, part) for part in parts]
+        )
+
     def dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         pairs = map(pair_sums, map(widening_multiply, halves(inputs), halves(weights)))
         quads = [_instruction("arm.neon.vpadd.v2i32", I32.of(2), *halves(p)) for p in pairs]
         return sums + concatenate(quads)
-
-    def pick_bytes(self, entries: Sequence[int], indices: Value) -> Value:
-        table = halves(indices.builder.table(U8, entries).load(16))
-        parts = halves(indices) if indices.lanes > 8 else [indices]
-        return concatenate([_instruction("arm.neon.vtbl2", U8.of(8), *table, p) for p in parts])
 
     def widen_half(self, bits: Value) -> Value:
         # The conversion is an extension, which the Cortex-A8 lacks.

@@ -6,7 +6,7 @@ Each primitive has a portable definition here, which a subclass overrides with a
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy.typing as npt
 
@@ -70,6 +70,8 @@ class Isa:
     packs_bytes: bool = True
     #: The most multiplications that a kernel may unroll into one straight run of code.
     unroll_budget: int = 16
+    #: Whether `shuffle_bytes` exists.
+    shuffles_bytes: ClassVar[bool] = False
 
     @property
     def architecture(self) -> str:
@@ -198,7 +200,12 @@ class Isa:
 
     def pick_bytes(self, entries: Sequence[int], indices: Value) -> Value:
         """Looks up unsigned bytes from 0 to 15 in a table of as many unsigned bytes."""
-        return self.look_up(indices.builder.table(U8, entries), indices.to(I32))
+        if not self.shuffles_bytes:
+            return self.look_up(indices.builder.table(U8, entries), indices.to(I32))
+        lanes = max(indices.lanes, 16)
+        whole = indices.shuffle([lane % indices.lanes for lane in range(lanes)])
+        table = indices.builder.table(U8, [*entries] * (lanes // 16)).load(lanes)
+        return self.shuffle_bytes(table, whole).resized(indices.lanes)
 
     def widen_half(self, bits: Value) -> Value:
         """Converts the bits of float16 to float32. LLVM's helpers do not link everywhere."""
@@ -208,6 +215,10 @@ class Isa:
         normal = select(magnitude >= 0x7C00, rebased | 0x7F800000, rebased)
         subnormal = (magnitude.to(F32) * 2.0**-24).bitcast(I32)
         return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bitcast(F32)
+
+    def shuffle_bytes(self, table: Value, indices: Value) -> Value:
+        """Replaces each unsigned byte, from 0 to 15, by that one of the table's same 128 bits."""
+        raise NotImplementedError
 
     def translate(self, table: Pointer, codes: Value) -> Value:
         """Looks up the low bits of int32 codes in a table of 2**8 bytes or 2**16 int16."""

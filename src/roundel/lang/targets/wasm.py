@@ -4,7 +4,6 @@ The engine compiles it once more, for the CPU. So the instructions here are thos
 both x86 and Arm, and tiles fit x86's sixteen vector registers, of which V8 reserves one.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from roundel.lang.pointers import Pointer
@@ -22,6 +21,11 @@ def _instruction(name: str, result: Type, *arguments: Value) -> Value:
 
 
 class Simd128(Isa):
+    shuffles_bytes = True
+
+    def shuffle_bytes(self, table: Value, indices: Value) -> Value:
+        return _instruction("wasm.swizzle", U8.of(16), table, indices)
+
     def pair_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         return sums + _instruction("wasm.dot", I32.of(4), inputs, weights)
 
@@ -32,11 +36,6 @@ class Simd128(Isa):
             return sums + _instruction(name, I16.of(8), weights, inputs)
         x, w = inputs.bitcast(I16), weights.bitcast(I16)
         return sums + (x & 0xFF) * ((w << 8) >> 8) + (x >> 8) * (w >> 8)
-
-    def pick_bytes(self, entries: Sequence[int], indices: Value) -> Value:
-        whole = indices.shuffle([lane % indices.lanes for lane in range(16)])
-        table = indices.builder.table(U8, entries).load(16)
-        return _instruction("wasm.swizzle", U8.of(16), table, whole).resized(indices.lanes)
 
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         """Multiplies by `i64x2.extmul`, which widens the low or the high half of a vector."""

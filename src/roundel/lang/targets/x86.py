@@ -31,6 +31,12 @@ def _integer_instruction(llvm: str, c: str, element: Type, *arguments: Value) ->
 
 
 class Avx2(Isa):
+    shuffles_bytes = True
+
+    def shuffle_bytes(self, table: Value, indices: Value) -> Value:
+        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
+        return _integer_instruction(name[indices.lanes], "shuffle_epi8", U8, table, indices)
+
     def _pack(self, llvm: str, c: str, element: Type, low: Value, high: Value) -> Value:
         name = f"avx512.{llvm}.512" if low.type.bytes == 64 else f"avx2.{llvm}"
         return _integer_instruction(name, c, element, low, high)
@@ -59,12 +65,6 @@ class Avx2(Isa):
 
     def pick(self, table: Pointer, indices: Value) -> Value:
         return self._permuted([table.load(self.lanes)], indices)[0]
-
-    def pick_bytes(self, entries: Sequence[int], indices: Value) -> Value:
-        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
-        # Each 128 bits look in a table of their own.
-        table = indices.builder.table(U8, [*entries] * (indices.lanes // 16)).load(indices.lanes)
-        return _integer_instruction(name[indices.lanes], "shuffle_epi8", U8, table, indices)
 
     def widen_half(self, bits: Value) -> Value:
         if bits.lanes != self.lanes:

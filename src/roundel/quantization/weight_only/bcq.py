@@ -12,6 +12,7 @@ import numpy as np
 from roundel.ir import Array
 from roundel.ir.dims import ceil_div
 from roundel.ops.nn.bcq import WORD_BITS
+from roundel.ops.numerics.bcq_grid import snapped_to_grid
 from roundel.quantization.gptq import BlockDiagonalGptq
 from roundel.quantization.weight_only.bcq_levels import Codebook, fit_scales
 
@@ -43,8 +44,13 @@ def encode_planes(
     bits: Array,
     borders: Sequence[int],
     gptq: BlockDiagonalGptq | None = None,
+    *,
+    is_int8: bool = False,
 ) -> list[Planes]:
-    """Returns the planes of each group of columns. `bits` has a plane count for each row."""
+    """Returns the planes of each group of columns. `bits` has a plane count for each row.
+
+    With `is_int8`, the levels are put on an int8 grid before the codes are chosen.
+    """
     order = np.argsort(-bits, kind="stable")
     weights, runs = weights[order], clusters_of(bits[order])
     ends = pairwise([0, *np.cumsum(runs[:, 1]).tolist()])
@@ -60,6 +66,8 @@ def encode_planes(
         ]
         for group in groups
     ]
+    if is_int8:
+        scales = [list(map(snapped_to_grid, group_scales)) for group_scales in scales]
     codes = _codes(weights, list(map(Codebook, scales)), groups, gptq)
     first_planes = (np.cumsum(bits) - bits)[order]
     encoded = [_zero_planes(int(bits.sum()), group.stop - group.start) for group in groups]

@@ -17,11 +17,13 @@ from roundel.ops import make_node
 from roundel.ops.core.checks import INDEX_CODES
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.linking import link
+from roundel.ops.nn.bcq import WORD_BITS
 from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.tensor.gather import Gather
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.decompose import Expansion
 from roundel.passes.simplify import infer_computed_shapes
+from roundel.quantization.dynamic.attention import fake_quantized
 from roundel.quantization.editing import input_named, option, rebuilt
 from roundel.quantization.weight_only.bcq import Planes, clusters_of
 from roundel.quantization.weight_only.matrices import Matrix
@@ -38,6 +40,8 @@ class BcqMatrix(NamedTuple):
 
     clusters: Tensor
     groups: tuple[BcqGroup, ...]
+    #: Whether its levels lie on an int8 grid, and its layers round their inputs to int8 blocks.
+    is_int8: bool = False
 
     @classmethod
     def of(
@@ -65,12 +69,13 @@ def with_encoded(model: Model, encoded: Mapping[Matrix, Tensor | BcqMatrix]) -> 
     matrices = {node: matrix for matrix in encoded for node in matrix.nodes}
     is_binary = any(isinstance(code, BcqMatrix) for code in encoded.values())
     shapes = _inferred_shapes(model) if is_binary else {}
+    rounded: dict[Tensor, Tensor] = {}
 
     def rewrite(node: Node) -> list[Node]:
         if (matrix := matrices.get(node)) is None:
             return [node]
         if isinstance(code := encoded[matrix], BcqMatrix):
-            return _bcq_nodes(node, matrix, code, shapes)
+            return _bcq_nodes(node, matrix, code, shapes, rounded)
         inputs = list(node.inputs)
         inputs[1 if node.op == FullyConnected.name else 0] = code
         return [replace(node, inputs=tuple(inputs))]
@@ -93,8 +98,13 @@ def _inferred_shapes(model: Model) -> dict[Tensor, Shape]:
 
 
 def _bcq_nodes(
-    node: Node, matrix: Matrix, code: BcqMatrix, shapes: Mapping[Tensor, Shape]
+    node: Node,
+    matrix: Matrix,
+    code: BcqMatrix,
+    shapes: Mapping[Tensor, Shape],
+    rounded: dict[Tensor, Tensor],
 ) -> list[Node]:
+    """`rounded` keeps the inputs that are already rounded to int8, for layers that share them."""
     output, is_lookup = node.outputs[0], node.op == Gather.name
     b = Expansion(output.name[:200], [], Counter())
     operand = node.operands[1 if is_lookup else 0]
@@ -109,11 +119,21 @@ def _bcq_nodes(
         vector = bias and Tensor(bias.name, bias.dtype, (matrix.rows,))
         if bias and vector:
             placeholders[vector] = bias if bias.rank == 1 else b.reshaped(bias, -1)
+        rows = x
+        if code.is_int8:
+            rows = rounded.get(operand) or _rounded_to_int8(b, x)
+            if operand.data is None:
+                rounded[operand] = rows
         result = _bcq_fully_connected(
-            b, node, x, vector, code, matrix, is_shape_known=shape is not None
+            b, node, x, rows, vector, code, matrix, is_shape_known=shape is not None
         )
     placeholders[result] = output
     return [replace(new.rewired(placeholders), origin=node.origin) for new in b.graph().nodes]
+
+
+def _rounded_to_int8(b: Expansion, x: Tensor) -> Tensor:
+    """Fake-quantizes blocks of 32 inputs, in the form that the compiler fuses with the product."""
+    return fake_quantized(b.value(b.reshaped(x, -1, WORD_BITS)), -1).tensor
 
 
 def _bcq_gather(b: Expansion, indices: Tensor, code: BcqMatrix) -> Tensor:
@@ -128,15 +148,19 @@ def _bcq_fully_connected(
     b: Expansion,
     node: Node,
     x: Tensor,
+    values: Tensor,
     bias: Tensor | None,
     code: BcqMatrix,
     matrix: Matrix,
     *,
     is_shape_known: bool,
 ) -> Tensor:
+    """`values` is x, or its rounded values in any shape."""
     activation = Activation(option(node, "fused_activation_function") or 0)
     has_one_group, is_matrix = len(code.groups) == 1, x.shape[1:] == (matrix.columns,)
-    rows = x if is_matrix else b.reshaped(x, -1, matrix.columns)
+    rows = (
+        values if values.shape[1:] == (matrix.columns,) else b.reshaped(values, -1, matrix.columns)
+    )
     pieces = _split(b, b.add("TRANSPOSE", rows, int32([1, 0])), code)
     sums = [
         b.add(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from roundel.ir import Array, DType, Tensor
+from roundel.ops.nn.bcq import WORD_BITS
 from roundel.quantization.gptq import BlockDiagonalGptq
 from roundel.quantization.weight_only.bcq import Planes, encode_planes, group_borders
 from roundel.quantization.weight_only.emit import BcqMatrix
@@ -15,6 +16,8 @@ from roundel.quantization.weight_only.sensitivity import split_rows
 #: Each column costs a few NumPy calls, so a band has many rows; each weight costs some 30 bytes.
 _BAND_WEIGHTS = 1 << 22
 _LEAST_BAND_ROWS = 256
+#: Smaller binary-coded layers keep float inputs, since the nodes that round them take a kilobyte.
+_MIN_INT8_WEIGHTS = 1 << 16
 
 
 def _bands(stack: MatrixStack) -> Iterator[tuple[slice, Array]]:
@@ -33,6 +36,14 @@ def as_blocks(stack: MatrixStack, dtype: DType, gptq: BlockDiagonalGptq | None) 
     ]
 
 
+def _multiplies_in_int8(stack: MatrixStack) -> bool:
+    return (
+        any(matrix.products for matrix in stack)
+        and stack[0].columns % WORD_BITS == 0
+        and sum(matrix.size for matrix in stack) >= _MIN_INT8_WEIGHTS
+    )
+
+
 def as_codes(
     stack: MatrixStack,
     planned: Mapping[Matrix, Array],
@@ -41,7 +52,11 @@ def as_codes(
 ) -> list[BcqMatrix]:
     borders = group_borders(stack[0].columns, group or stack[0].columns)
     bits = np.concatenate([planned[matrix] for matrix in stack])
-    bands = [encode_planes(band, bits[rows], borders, gptq) for rows, band in _bands(stack)]
+    is_int8 = _multiplies_in_int8(stack)
+    bands = [
+        encode_planes(band, bits[rows], borders, gptq, is_int8=is_int8)
+        for rows, band in _bands(stack)
+    ]
     groups = [
         Planes(*map(np.concatenate, zip(*pieces, strict=True)))
         for pieces in zip(*bands, strict=True)
@@ -51,5 +66,6 @@ def as_codes(
         own = slice(start, start + int(planned[matrix].sum()))
         start = own.stop
         planes = [Planes(scales[own], words[own]) for scales, words in groups]
-        codes.append(BcqMatrix.of(matrix.tensor.name, planned[matrix], borders, planes))
+        code = BcqMatrix.of(matrix.tensor.name, planned[matrix], borders, planes)
+        codes.append(code._replace(is_int8=is_int8))
     return codes
