@@ -8,6 +8,7 @@ from roundel.ops import OPERATORS, Operator
 from roundel.ops.composite.base import Composite
 from roundel.ops.composite.stablehlo_case import StablehloCase
 from roundel.ops.control.control_flow import CompositeCall
+from roundel.ops.control.custom_call import CallCustom
 from roundel.ops.control.dimensions import ReadDims
 from roundel.ops.control.hash_tables import TableHandling
 from roundel.ops.control.variables import VarHandle
@@ -109,6 +110,9 @@ if __name__ == "__main__":
     introduction = INTRODUCTION.format(movable=", ".join(MOVABLE_TYPES))
     print(
         introduction,
-        *(row(OPERATORS[name]) for name in sorted(OPERATORS.keys() - {ReadDims.name})),
+        *(
+            row(OPERATORS[name])
+            for name in sorted(OPERATORS.keys() - {ReadDims.name, CallCustom.name})
+        ),
         sep="\n",
     )

@@ -8,6 +8,7 @@ from roundel.runtime.host import architecture
 from tests.deploy import library
 from tests.deploy.library import Driver
 from tests.support.models.networks import small_classifier
+from tests.support.sketch import F32, Sketch
 from tests.support.tools import program
 
 
@@ -37,7 +38,7 @@ def host_library(built_once):
 
 @pytest.fixture
 def start(host_library, built_once, tmp_path):
-    """Returns a function that starts the driver, here or on one of QEMU's CPUs."""
+    """Returns a function that starts the driver: here, with sanitizers, or on a CPU of QEMU's."""
 
     def start_on(cpu=None, libraries=host_library, **variables):
         command = [host_library / "driver"]
@@ -45,6 +46,10 @@ def start(host_library, built_once, tmp_path):
             if architecture() != "x86_64":
                 pytest.skip("the driver for x86-64 is built only on x86-64")
             command = [program("qemu-x86_64"), "-cpu", "Haswell,-check", *command]
+        elif cpu == "sanitized":
+            tools = "gcc", None, *library.SANITIZERS
+            folder = built_once("c-sanitized", lambda into: library.build_static(into, *tools))
+            command = [folder / "driver"]
         elif cpu and cpu.startswith("cortex-a15"):
             tools = "arm-linux-gnueabihf-gcc", "armv7-linux", "-static"
             folder = built_once("c-armv7", lambda into: library.build_static(into, *tools))
@@ -62,6 +67,27 @@ def start(host_library, built_once, tmp_path):
 def api(start):
     with start() as driver:
         yield driver
+
+
+@pytest.fixture
+def sanitized(start):
+    """A driver that dies of any bad access, undefined behaviour or leak."""
+    with start("sanitized") as driver:
+        yield driver
+
+
+@pytest.fixture(scope="session")
+def trainable(built_once):
+    """The path of a float classifier, whose package beside it trains by Adam in batches of 4."""
+
+    def fill(folder):
+        s = Sketch(dtype=F32)
+        hidden = s.add("RELU", s.weighted("FULLY_CONNECTED", s.operand([1, 6]), [5, 6]))
+        scores = s.add("SOFTMAX", s.weighted("FULLY_CONNECTED", hidden, [3, 5]), beta=1.0)
+        roundel.Model(s.model(scores)).save(folder / "model.circle")
+        roundel.compile(folder / "model.circle", target="host", threads=1, train={"batch_size": 4})
+
+    return built_once("trainable", fill) / "model.circle"
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ static nnfw_session *session;
 static char *words[MAX_WORDS], results[LINE_BYTES];
 static int word_count;
 static struct { void *data; size_t length; } inputs[MAX_TENSORS], outputs[MAX_TENSORS];
+static void *targets[MAX_TENSORS];
 
 static int is(const char *name) { return !strcmp(words[0], name); }
 static const char *text(int i) {
@@ -45,17 +46,23 @@ static NNFW_STATUS show_number(NNFW_STATUS status, const uint32_t *value) {
   return status;
 }
 
+static void *load(const char *path, size_t length) {
+  void *data = calloc(length, 1);
+  FILE *file = fopen(path, "rb");
+  if (fread(data, 1, length, file) != length) abort();
+  fclose(file);
+  return data;
+}
+
 /* Takes the index, the type, the length and then, for an input, the file with its bytes. */
 static NNFW_STATUS set_buffer(int is_input) {
   size_t length = number(3), place = number(1) % MAX_TENSORS;
-  void *data = unless_null(&data) ? calloc(length, 1) : NULL;
-  if (is_input && text(4)) {
-    FILE *file = fopen(text(4), "rb");
-    if (fread(data, 1, length, file) != length) abort();
-    fclose(file);
-  }
-  NNFW_STATUS status = is_input ? nnfw_set_input(session, number(1), number(2), data, length)
-                                : nnfw_set_output(session, number(1), number(2), data, length);
+  void *data = NULL;
+  if (unless_null(&data)) data = is_input && text(4) ? load(text(4), length) : calloc(length, 1);
+  NNFW_STATUS status =
+      is_input           ? nnfw_set_input(session, number(1), number(2), data, length)
+      : is("set_output") ? nnfw_set_output(session, number(1), number(2), data, length)
+                         : nnfw_train_set_output(session, number(1), number(2), data, length);
   if (status) {
     free(data);
   } else {
@@ -64,6 +71,57 @@ static NNFW_STATUS set_buffer(int is_input) {
     (is_input ? inputs : outputs)[place].length = length;
   }
   return status;
+}
+
+/* Takes the index, the length, the file and perhaps a type and sizes. */
+static NNFW_STATUS set_batch(int is_input) {
+  void *data = text(3) ? load(text(3), number(2)) : NULL;
+  nnfw_tensorinfo given = {.dtype = text(4) ? number(4) : 0, .rank = word_count - 5};
+  for (int i = 0; i < given.rank && i < NNFW_MAX_RANK; i++) given.dims[i] = number(i + 5);
+  const nnfw_tensorinfo *info = text(4) ? &given : NULL;
+  NNFW_STATUS status = is_input ? nnfw_train_set_input(session, number(1), data, info)
+                                : nnfw_train_set_expected(session, number(1), data, info);
+  size_t place = number(1) % MAX_TENSORS;
+  void **held = is_input ? &inputs[place].data : &targets[place];
+  free(status ? data : *held);
+  if (!status) *held = data;
+  return status;
+}
+
+/* Takes the rate, the batch, the loss, the reduction, the optimizer and the operators. */
+static NNFW_STATUS train_info(int sets) {
+  nnfw_train_info info = {0};
+  if (sets && text(1)) {
+    info = (nnfw_train_info){atof(words[1]), number(2), {number(3), number(4)}, number(5),
+                             number(6)};
+  }
+  if (sets) return nnfw_train_set_traininfo(session, unless_null(&info));
+  NNFW_STATUS status = nnfw_train_get_traininfo(session, unless_null(&info));
+  sprintf(results, "%g %u %d %d %d %d", info.learning_rate, info.batch_size, info.loss_info.loss,
+          info.loss_info.reduction_type, info.opt, info.num_of_trainable_ops);
+  return status;
+}
+
+/* A custom operator. Each float output is the first input, repeated, times the number of bytes of
+   options, plus its own number. It notes each operand's type and shape in `operands`. */
+static char operands[LINE_BYTES];
+static void scale(nnfw_custom_kernel_params *params, char *options, size_t option_bytes) {
+  size_t counts[MAX_TENSORS];
+  int at = sprintf(operands, "%.*s", (int)option_bytes, options);
+  for (size_t i = 0; i < params->ninputs + params->noutputs; i++) {
+    nnfw_operand *one =
+        i < params->ninputs ? params->inputs + i : params->outputs + (i - params->ninputs);
+    at += sprintf(operands + at, one->allocation ? "; %d" : "; none", one->type.dtype);
+    counts[i] = 1;
+    for (int axis = 0; axis < one->type.rank; axis++) {
+      at += sprintf(operands + at, " %d", one->type.dims[axis]);
+      counts[i] *= one->type.dims[axis];
+    }
+    for (size_t n = 0; i >= params->ninputs && n < counts[i]; n++) {
+      float x = ((float *)params->inputs[0].allocation)[n % counts[0]];
+      ((float *)one->allocation)[n] = x * option_bytes + (i - params->ninputs);
+    }
+  }
 }
 
 #define PLAIN(name) if (is(#name)) return nnfw_##name(session)
@@ -88,6 +146,28 @@ static NNFW_STATUS call(void) {
   PLAIN(reset_execute_config);
   PLAIN(reset_variables);
   PLAIN(quantize);
+  PLAIN(train_prepare);
+  WITH(train, number(1));
+  WITH(train_export_circle, text(1));
+  WITH(train_export_circleplus, text(1));
+  WITH(train_export_checkpoint, text(1));
+  WITH(train_import_checkpoint, text(1));
+  SHOWING(show_info, train_input_tensorinfo, &info, number(1), unless_null(&info));
+  SHOWING(show_info, train_expected_tensorinfo, &info, number(1), unless_null(&info));
+  if (is("train_set_output")) return set_buffer(0);
+  if (is("train_set_input") || is("train_set_expected")) return set_batch(is("train_set_input"));
+  if (is("train_set_traininfo")) return train_info(1);
+  if (is("train_get_traininfo")) return train_info(0);
+  if (is("train_get_loss")) {
+    float loss = 0;
+    NNFW_STATUS status = nnfw_train_get_loss(session, number(1), unless_null(&loss));
+    sprintf(results, "%.9g", loss);
+    return status;
+  }
+  if (is("register_custom_op_info")) { /* Takes the code, and then a word for the function. */
+    custom_kernel_registration_info registration = {text(2) ? scale : NULL};
+    return nnfw_register_custom_op_info(session, text(1), word_count > 2 ? &registration : NULL);
+  }
   WITH(load_model_from_file, text(1));
   WITH(set_available_backends, text(1));
   WITH(set_backends_per_operation, text(1));
@@ -133,7 +213,11 @@ static NNFW_STATUS call(void) {
     if (!status) save(text(3), data, length);
     return show_info(status, &info);
   }
-  /* These two are not the API's. One writes an output's buffer to a file. */
+  /* The rest are not the API's. */
+  if (is("last_operands")) {
+    strcpy(results, operands);
+    return NNFW_STATUS_NO_ERROR;
+  }
   if (is("save_output")) {
     save(text(2), outputs[number(1)].data, outputs[number(1)].length);
     return NNFW_STATUS_NO_ERROR;
@@ -160,6 +244,7 @@ int main(void) {
   for (int i = 0; i < MAX_TENSORS; i++) {
     free(inputs[i].data);
     free(outputs[i].data);
+    free(targets[i]);
   }
   return 0;
 }

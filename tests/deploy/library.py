@@ -17,6 +17,7 @@ TYPES = {"float32": 0, "int32": 1, "uint8": 2, "bool": 3, "int64": 5, "int8": 6,
 TYPES |= {"float16": 100, "float64": 101, "uint16": 102, "uint32": 103, "uint64": 104}
 TYPES |= {"complex64": 105, "complex128": 106}
 DTYPES = {number: np.dtype(name) for name, number in TYPES.items()}
+SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"
 ALLOCATE_OUTPUTS, TRACE, CHANNELS_FIRST = 1, 1, 2
 #: As in a program that was built with ONE's headers, which give these functions C++ linkage.
 _MANGLED = [
@@ -46,10 +47,10 @@ def build_for_host(folder):
     checked([cc, *_MANGLED, f"-I{SOURCES / 'include'}", DRIVER, *linking], folder)
 
 
-def build_static(folder, compiler, platform, *flags):
+def build_static(folder, compiler, platform, *flags, main=DRIVER):
     """Writes a driver that has the library within it."""
     sources = source_arguments(platform_named(platform))
-    checked([program(compiler), *flags, *sources, DRIVER, "-o", "driver", "-lm"], folder)
+    checked([program(compiler), *flags, *sources, main, "-o", "driver", "-lm"], folder)
 
 
 class Answer(NamedTuple):

@@ -14,6 +14,7 @@ from roundel.formats.flatbuffer import schema
 from roundel.kernels.lowering import RULES
 from roundel.lang.targets import TARGETS
 from roundel.ops import OPERATORS
+from roundel.ops.control.custom_call import CallCustom
 from roundel.ops.control.dimensions import ReadDims
 from roundel.ops.core.declaration import operator
 from roundel.ops.math.unary import UnaryFunction
@@ -124,7 +125,7 @@ def test_a_declaration_alone_is_left_or_refused_by_name(cube_roots, tmp_path):
 def test_each_builtin_declaration_has_the_schemas_names():
     """A misspelt option would silently keep its default."""
     for name, declaration in OPERATORS.items():
-        if not name.startswith("CUSTOM ") and declaration is not ReadDims:
+        if not name.startswith("CUSTOM ") and declaration not in (ReadDims, CallCustom):
             assert name in schema.enum_codes("BuiltinOperator")
             table = declaration.options_table
             fields = set(schema.field_names(table)) if table else set()

@@ -1,17 +1,21 @@
 """Implements `roundel.compile`, which makes a package of machine code for an application."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from roundel.api.model import AnyModel, as_path, source_of
+from roundel.api.model import AnyModel, as_path, inlined_ir_of, source_of
 from roundel.deploy.package import write_compiled
 from roundel.deploy.platforms import platform_named
+from roundel.deploy.training import TrainingPlan
 from roundel.errors import OptionError
 from roundel.files import PathLike
 from roundel.formats.package.detection import MODEL_SUFFIXES
+from roundel.ir.dims import is_static
 from roundel.ir.locks import compiling
 from roundel.options import whole_number
+from roundel.passes.surgery.edit import with_input_shapes
 from roundel.progress import Progress
 from roundel.runtime.host import MOST_THREADS, choose_target, target_name
 from roundel.runtime.input_shapes import InputShapes
@@ -29,6 +33,7 @@ def compile(
     target: str | Iterable[str] = (),
     threads: int | Iterable[int] = (),
     also_shapes: Iterable[InputShapes] = (),
+    train: bool | Mapping[str, Any] = False,
     progress: Progress | None = None,
 ) -> Path:
     """Writes a package of machine code and packed weights, and returns its folder.
@@ -36,6 +41,7 @@ def compile(
     `output` defaults to the model's path with `.nnpkg` added. `target` keeps only some of the
     platform's instruction sets. `threads` are the numbers of threads to tune code for. Each of
     `also_shapes` is as for `Model.with_input_shapes`, and adds code for inputs of those shapes.
+    `train` adds code for the C library's `nnfw_train`, and may hold settings of `roundel.train`.
     """
     chosen = platform_named(platform)
     listed = target.split(",") if isinstance(target, str) else map(str, target or ())
@@ -52,11 +58,32 @@ def compile(
     shapes = [also_shapes] if isinstance(also_shapes, str | Mapping) else list(also_shapes)
     folder = _destination(model, output)
     source = source_of(model)
+    trains = bool(train) or isinstance(train, Mapping)
+    if trains and not chosen.has_c_library:
+        raise OptionError(f"only the C library trains a package, and {chosen.name} has none")
+    counts = counts if chosen.has_threads else [1]
     with compiling():
-        write_compiled(
-            source, folder, chosen, targets, counts if chosen.has_threads else [1], shapes, progress
-        )
+        plan = _training_plan(model, train, shapes) if trains else None
+        write_compiled(source, folder, chosen, targets, counts, shapes, progress, plan)
     return folder
+
+
+def _training_plan(
+    model: AnyModel, train: bool | Mapping[str, Any], also_shapes: Sequence[InputShapes]
+) -> TrainingPlan:
+    """A training step has fixed shapes: the first of `also_shapes`, or else the model's own."""
+    from roundel.training.device import training_plan
+
+    inlined = inlined_ir_of(model)
+    inputs = (with_input_shapes(inlined, also_shapes[0]) if also_shapes else inlined).main.inputs
+    for tensor in inputs:
+        if not is_static(tensor.shape[1:]):
+            raise OptionError(
+                f"training needs the sizes of a sample, and input {tensor} leaves some open",
+                remedy="give them with --also-shapes",
+            )
+    shapes = tuple(tensor.static_shape for tensor in inputs)
+    return training_plan(inlined, train if isinstance(train, Mapping) else {}, shapes)
 
 
 def _destination(model: AnyModel, output: PathLike | None) -> Path:

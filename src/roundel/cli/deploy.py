@@ -49,6 +49,16 @@ def compile(
             help='Add code for inputs of these shapes, as in "[-1,96,96,3]". May be repeated.',
         ),
     ] = None,
+    train: Annotated[
+        bool, typer.Option("--train", help="Add a training step, for the C library's nnfw_train.")
+    ] = False,
+    last: options.Last = None,
+    layer: options.Layers = None,
+    batch_size: options.BatchSize = None,
+    optimizer: options.Optimizer = None,
+    momentum: options.Momentum = None,
+    loss: options.Loss = None,
+    class_axis: options.ClassAxis = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model into a package of machine code.
@@ -60,6 +70,15 @@ def compile(
     """
     from roundel.api import deploy
 
+    settings = options.training_settings(
+        train,
+        layers=options.chosen_layers(last, layer),
+        batch_size=batch_size,
+        optimizer=optimizer,
+        momentum=momentum,
+        loss=loss,
+        class_axis=class_axis or None,
+    )
     with progress("Compiling") as advance:
         folder = deploy.compile(
             model,
@@ -68,6 +87,7 @@ def compile(
             target=[name for names in target or () for name in names.split(",")],
             threads=threads or (),
             also_shapes=also_shapes or (),
+            train=settings,
             progress=advance,
         )
     show_package(str(folder), as_json)
@@ -124,6 +144,14 @@ def show_package(path: str, as_json: bool) -> None:
     say(f"Machine code for {report['platform']}, {report['file_bytes']:,} bytes")
     if report["signatures"]:
         say(f"Signatures: {', '.join(report['signatures'])}")
+    if report["custom_operators"]:
+        say(f"Custom operators to register: {', '.join(report['custom_operators'])}")
+    if report["training"]:
+        say(
+            "Trains by {optimizer} on {loss}, in batches of {batch_size}".format(
+                **report["training"]
+            )
+        )
     say()
     ports = [(role, port) for role in ("input", "output") for port in report[f"{role}s"]]
     show_table(

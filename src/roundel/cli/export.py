@@ -95,16 +95,15 @@ def export(
     """
     from roundel.api.export import MismatchError, export
 
-    settings = {
-        "layers": options.chosen_layers(last, layer),
-        "batch_size": batch_size,
-        "optimizer": optimizer,
-        "momentum": momentum,
-        "loss": loss,
-        "class_axis": class_axis or None,
-    }
-    if not train and any(value is not None for value in settings.values()):
-        raise typer.BadParameter("the settings of training apply to --train, which is not given")
+    settings = options.training_settings(
+        train,
+        layers=options.chosen_layers(last, layer),
+        batch_size=batch_size,
+        optimizer=optimizer,
+        momentum=momentum,
+        loss=loss,
+        class_axis=class_axis or None,
+    )
     samples = options.chosen_data(
         data,
         data_format,
@@ -131,7 +130,7 @@ def export(
                 data=samples,
                 compiler=compiler,
                 cflags=cflags,
-                train=settings if train else False,
+                train=settings,
                 progress=advance,
             )
     except MismatchError as error:

@@ -170,6 +170,13 @@ Layers = Annotated[
 ]
 
 
+def training_settings(train: bool, **settings: object) -> dict[str, object] | bool:
+    """Returns the argument `train` of `export` or `compile`, from --train and its settings."""
+    if not train and any(value is not None for value in settings.values()):
+        raise typer.BadParameter("the settings of training apply to --train, which is not given")
+    return settings if train else False
+
+
 def chosen_layers(last: int | None, names: list[str] | None) -> int | list[str] | None:
     if last and names:
         raise typer.BadParameter("give --last or --layer, but not both")

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from roundel.compiler.program import Manifest as ProgramManifest
+from roundel.deploy.custom_operators import all_outputs_follow_inputs, with_custom_calls
 from roundel.deploy.machine_code import program_code, support_code
 from roundel.deploy.platforms import Platform
 from roundel.deploy.records import entry_point, stored_program, with_compiled_outputs
+from roundel.deploy.training import TrainingPlan, stored_training
 from roundel.deploy.variants import Variants
 from roundel.errors import OptionError
 from roundel.files import PathLike
@@ -40,10 +42,20 @@ def write_compiled(
     threads: Sequence[int],
     also_shapes: Sequence[InputShapes] = (),
     progress: Progress | None = None,
+    training: TrainingPlan | None = None,
 ) -> None:
     """Writes each program as it is compiled, so that only one set of weights is in memory."""
     model = source.model if isinstance(source, ModelFile) else source
+    model, custom_calls = with_custom_calls(model) if platform.has_c_library else (model, [])
     entry_points, graphs = _entry_points(model)
+    training_entries = []
+    for graph, part in enumerate(
+        (training.step, training.evaluation) if training else (), len(model.graphs)
+    ):
+        subject = LazyGraph(part, float_io=False)
+        graphs[graph] = [Variants(subject)]
+        names = [tensor.name for tensor in part.main.outputs]
+        training_entries.append(entry_point("", graph, subject, names))
     graphs[0] = [*(_resized(model, shapes) for shapes in also_shapes), *graphs[0]]
     # The C library can tell that a package came from a model only if that is one whole file.
     is_one_file = isinstance(source, ModelFile) and source.size == len(source.content)
@@ -74,7 +86,13 @@ def write_compiled(
         )
         origin = len(content), checksum(content) if content else 0
         entries = tuple(with_compiled_outputs(e, manifests[e.graph]) for e in entry_points)
-        writer.finish(Index(platform.name, *origin, 8 * POOL_WORDS, entries, sets))
+        calls, record = tuple(map(writer.add, custom_calls)), b""
+        if training:
+            step, evaluation = training_entries
+            record = encode(stored_training(training, step, evaluation, writer))
+        writer.finish(
+            Index(platform.name, *origin, 8 * POOL_WORDS, entries, sets, calls, writer.add(record))
+        )
         yield from writer.drain()
 
     manifest = Manifest((COMPILED_NAME,)).to_json()
@@ -96,6 +114,11 @@ def _entry_points(model: Model) -> tuple[tuple[EntryPoint, ...], dict[int, list[
 
 
 def _resized(model: Model, shapes: InputShapes) -> Variants:
+    if not all_outputs_follow_inputs(model):
+        raise OptionError(
+            "the shapes that a custom operator gives for other inputs are not known",
+            remedy="declare the dynamic axes of its outputs in the model",
+        )
     subject = LazyGraph(with_input_shapes(model, shapes), float_io=False)
     ranks = (
         [len(port.shape) for port in (*interface.inputs, *interface.outputs)]

@@ -41,7 +41,7 @@ def write_sdk(folder: PathLike, platform: Platform) -> list[str]:
 def source_arguments(platform: Platform) -> list[str]:
     """Returns the library's sources, after the flags that any C compiler needs for them."""
     flags = f"-I{SOURCES / 'include'}", f'-DROUNDEL_PLATFORM="{platform.name}"', *platform.c_flags
-    return [*flags, *map(str, sorted((SOURCES / "src").glob("*.c")))]
+    return [*flags, *map(str, sorted((SOURCES / "src").rglob("*.c")))]
 
 
 def _build(scratch: Path, platform: Platform) -> tuple[bytes, bytes]:

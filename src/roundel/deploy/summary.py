@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from roundel.formats.package.compiled import VERSION, CompiledFile, InstructionSet, StoredPort
+from roundel.formats.package.compiled import (
+    VERSION,
+    CompiledFile,
+    InstructionSet,
+    StoredPort,
+    StoredTraining,
+)
 
 
 def describe(file: CompiledFile) -> dict[str, Any]:
@@ -17,8 +23,21 @@ def describe(file: CompiledFile) -> dict[str, Any]:
         "inputs": list(map(_port, main.inputs)),
         "outputs": list(map(_port, main.outputs)),
         "signatures": [entry.key for entry in signatures],
+        "custom_operators": file.custom_operators,
+        "training": _training(file),
         "targets": [_instruction_set(file, one) for one in index.instruction_sets],
     }
+
+
+def _training(file: CompiledFile) -> dict[str, Any] | None:
+    if not file.index.training.size:
+        return None
+    stored = file.record(file.index.training, StoredTraining)
+    for piece in (*stored.circle, *stored.circle_plus):
+        file.read(piece.content)
+    for variable in stored.variables:
+        file.read(variable.initial)
+    return {name: getattr(stored, name) for name in ("optimizer", "loss", "batch_size")}
 
 
 def _port(port: StoredPort) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from roundel.ir.dims import is_static, size_hint
 from roundel.ir.guards import ShapeEnv
 from roundel.ops import Operator
 from roundel.ops.composite.base import Composite
+from roundel.ops.control.custom_call import CallCustom
 from roundel.ops.core.guarded_inference import infer_with_guards
 from roundel.ops.core.inference import Inference, infer
 from roundel.ops.core.shape_values import MAX_SHAPE_ELEMENTS
@@ -64,7 +65,7 @@ def _fold(
     operator: Operator, outputs: Sequence[Tensor], consumers: _Consumers = lambda _: ()
 ) -> list[Tensor] | None:
     node = operator.node
-    if isinstance(operator, Composite):
+    if isinstance(operator, Composite | CallCustom):
         return None
     if isinstance(operator, Dequantize) and (blocks := operator.x.blocks):
         # The kernels that read the result dequantize it as they go.

@@ -44,6 +44,12 @@ class PackageEngine:
 
     def __init__(self, file: CompiledFile, target: str | None, threads: int) -> None:
         self._file = file
+        if codes := file.custom_operators:
+            raise UnsupportedError(
+                f"{file.name} calls custom operators that only an application in C can define: "
+                f"{', '.join(map(repr, codes))}",
+                remedy="open the model itself, after roundel.register_operator",
+            )
         self.instruction_set = _choose_instruction_set(file, target)
         counts = sorted({link.threads for link in self.instruction_set.programs})
         self.threads = min(host.usable_threads(threads), counts[-1])

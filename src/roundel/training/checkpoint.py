@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,20 @@ class RunPosition:
     totals: dict[str, list[float]] = field(default_factory=dict)
 
 
+def encode_header(
+    identity: Mapping[str, Any], position: RunPosition, variables: Iterable[VariableKey]
+) -> Array:
+    """The C library has no JSON parser, and relies on this order of keys and this spacing."""
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "identity": identity,
+        **vars(position),
+        "variables": list(variables),
+    }
+    return np.frombuffer(json.dumps(header).encode(), np.uint8)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     #: What a run must have in common with this one to resume from it.
@@ -55,15 +69,8 @@ class Checkpoint:
     variables: Mapping[VariableKey, Array]
 
     def save(self, path: PathLike) -> None:
-        header = {
-            "format": FORMAT,
-            "version": VERSION,
-            "identity": self.identity,
-            **vars(self.position),
-            "variables": list(self.variables),
-        }
         arrays: dict[str, Any] = {f"variable{n}": v for n, v in enumerate(self.variables.values())}
-        arrays[_HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+        arrays[_HEADER] = encode_header(self.identity, self.position, self.variables)
         with replacing(path) as file:
             np.savez(file, **arrays)
             # Without a sync, a loss of power could leave the new name on an unwritten file.

@@ -74,8 +74,12 @@ class TrainingLoop:
             raise FileError(f"cannot write {path}: there is no folder {folder}")
         if os.path.exists(path):  # noqa: PTH110
             checkpoint = Checkpoint.load(path)
+            identity = self._identity
+            if "model" in checkpoint.identity and "data" not in checkpoint.identity:
+                # It is from the C library, whose application chooses the batches.
+                identity = {name: identity[name] for name in ("optimizer", "model")}
             with located(path):
-                checkpoint.expect_same(self._identity, self._trainer.variables)
+                checkpoint.expect_same(identity, self._trainer.variables)
                 self._expect_within_run(checkpoint.position)
             self._trainer.restore(checkpoint.variables)
             self.position, self._saved = copy.deepcopy(checkpoint.position), checkpoint.position

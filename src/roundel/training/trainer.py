@@ -79,15 +79,20 @@ class Trainer:
 
     def model(self) -> Model:
         """Returns the original model with the trained weights."""
-        trained = {}
-        for parameter in self.network.sources:
-            if (key := (WEIGHTS, parameter.name)) in self.variables:
-                value = self.variables[key].copy()
-                trained[parameter] = Tensor.constant(parameter.name, value)
-                for copy in parameter.copies:
-                    trained[copy] = Tensor.constant(copy.name, value)
-        before = self.network.model
-        return _without_ranges(_with_valid_indices(before, with_parameters(before, trained)))
+        values = {name: self.variables[WEIGHTS, name].copy() for name in self.trained}
+        return with_weights(self.network, values)
+
+
+def with_weights(network: Network, values: Mapping[str, Array]) -> Model:
+    """Returns the network's model with new values for the named weights. It copies none."""
+    trained = {
+        use: Tensor.constant(use.name, values[parameter.name])
+        for parameter in network.sources
+        if parameter.name in values
+        for use in (parameter, *parameter.copies)
+    }
+    before = network.model
+    return _without_ranges(_with_valid_indices(before, with_parameters(before, trained)))
 
 
 def _with_valid_indices(before: Model, after: Model) -> Model:

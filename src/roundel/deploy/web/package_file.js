@@ -34,6 +34,8 @@ const INDEX = {
       programs: [{ graph: "int", threads: "int", program: BLOB }],
     },
   ],
+  customCalls: [BLOB],
+  training: BLOB,
 };
 const PROGRAM = {
   code: BLOB,

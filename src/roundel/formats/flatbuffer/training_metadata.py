@@ -1,16 +1,18 @@
-"""Reads the settings in a model's CIRCLE_TRAINING metadata, a FlatBuffer of its own."""
+"""Reads and writes the settings in a model's CIRCLE_TRAINING metadata, a FlatBuffer of its own."""
 
 import struct
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flatbuffers import number_types
+import numpy as np
+from flatbuffers import Builder, number_types
 from flatbuffers.table import Table
 
 from roundel.errors import ModelError
 from roundel.formats.flatbuffer.tables import field_slot
 from roundel.ir import Model
 
-_NAME, _IDENTIFIER = "CIRCLE_TRAINING", b"CTR0"
+METADATA_NAME, _IDENTIFIER = "CIRCLE_TRAINING", b"CTR0"
 _OPTIMIZERS = ("sgd", "adam")
 _LOSSES = ("sparse_categorical_crossentropy", "categorical_crossentropy", "mean_squared_error")
 _REDUCTIONS = ("mean", "sum")
@@ -21,7 +23,7 @@ _BYTE, _INT, _FLOAT = number_types.Uint8Flags, number_types.Int32Flags, number_t
 
 def stored_settings(model: Model) -> dict[str, Any]:
     """Returns the settings under Roundel's names for them, without numbers left at zero."""
-    stored = dict(model.metadata).get(_NAME)
+    stored = dict(model.metadata).get(METADATA_NAME)
     if stored is None:
         return {}
     try:
@@ -29,7 +31,9 @@ def stored_settings(model: Model) -> dict[str, Any]:
             raise ValueError
         return _read(Table(bytes(stored), int.from_bytes(stored[:4], "little")))
     except (ValueError, TypeError, IndexError, struct.error) as error:
-        raise ModelError(f"its {_NAME} metadata is damaged, or of an unknown kind") from error
+        raise ModelError(
+            f"its {METADATA_NAME} metadata is damaged, or of an unknown kind"
+        ) from error
 
 
 def _field_offset(table: Table, field: int) -> int:
@@ -63,3 +67,39 @@ def _read(root: Table) -> dict[str, Any]:
         if positions and min(positions) >= 0:
             settings["layers"] = frozenset(positions)
     return settings
+
+
+def encode_settings(
+    settings: Mapping[str, Any], positions: Sequence[int]
+) -> tuple[bytes, int, int] | None:
+    """Returns the metadata, and the offsets in it of the learning rate and of the reduction.
+
+    `positions` are those of the trained operators. Returns None if the schema lacks a setting.
+    """
+    if settings["loss"] not in _LOSSES or settings["momentum"] or not positions:
+        return None
+    optimizer, loss = _OPTIMIZERS.index(settings["optimizer"]), _LOSSES.index(settings["loss"])
+    builder = Builder()
+    builder.ForceDefaults(True)
+    trained = builder.CreateNumpyVector(np.array(positions, np.int32))
+    builder.StartObject(4)
+    from_end = {}
+    for field, name in enumerate(_OPTIMIZER_OPTIONS[optimizer + 1]):
+        builder.PrependFloat32Slot(field, settings[name], 0)
+        from_end[name] = builder.Offset()
+    optimizer_options = builder.EndObject()
+    builder.StartObject(1)
+    if settings["from_logits"] and "crossentropy" in settings["loss"]:
+        builder.PrependBoolSlot(0, True, False)
+    loss_options = builder.EndObject()
+    builder.StartObject(11)
+    for field, table in ((3, optimizer_options), (6, loss_options), (10, trained)):
+        builder.PrependUOffsetTRelativeSlot(field, table, 0)
+    builder.PrependInt32Slot(8, settings["batch_size"], 0)
+    for field, number in ((1, optimizer), (2, optimizer + 1), (4, loss), (5, loss + 1)):
+        builder.PrependUint8Slot(field, number, 0)
+    builder.PrependUint8Slot(9, _REDUCTIONS.index(settings["reduction"]), 0)
+    from_end["reduction"] = builder.Offset()
+    builder.Finish(builder.EndObject(), _IDENTIFIER)
+    content = bytes(builder.Output())
+    return content, len(content) - from_end["learning_rate"], len(content) - from_end["reduction"]

@@ -84,6 +84,16 @@ class InstructionSet(NamedTuple):
     programs: tuple[ProgramLink, ...]
 
 
+class CustomCall(NamedTuple):
+    """A call of a custom operator's function, which the application registers."""
+
+    code: str
+    options: bytes
+    #: An input that is left out has an empty type.
+    input_dtypes: tuple[str, ...]
+    output_dtypes: tuple[str, ...]
+
+
 class Index(NamedTuple):
     platform: str
     #: These describe the file that was compiled, and are 0 unless the model was one whole file.
@@ -93,6 +103,10 @@ class Index(NamedTuple):
     entry_points: tuple[EntryPoint, ...]
     #: The fastest comes first.
     instruction_sets: tuple[InstructionSet, ...]
+    #: Each holds a `CustomCall`. A program that makes the call has that blob among its constants.
+    custom_calls: tuple[Blob, ...]
+    #: Holds a `StoredTraining`, or is empty.
+    training: Blob
 
 
 class StoredVariable(NamedTuple):
@@ -128,16 +142,65 @@ class StoredProgram(NamedTuple):
     steps: tuple[str, ...]
 
 
+#: The sources of a `Piece` besides the variables, which are numbered from 0.
+FIXED, LEARNING_RATE, REDUCTION = -1, -2, -3
+
+
+class Piece(NamedTuple):
+    """A part of a file that training writes: `content`, or the present value of `source`."""
+
+    source: int
+    content: Blob
+
+
+class CheckpointArray(NamedTuple):
+    variable: int
+    #: Its entry among the `variables` of the checkpoint's header, as JSON.
+    entry: str
+    npy_header: bytes
+
+
+class StoredTraining(NamedTuple):
+    """The graphs that train a model, their settings, and the makings of the files that they write.
+
+    The evaluation takes the inputs, the targets and a weight for each sample, and gives the losses
+    and then the outputs. The step takes the learning rate too, and updates the variables.
+    """
+
+    step: EntryPoint
+    evaluation: EntryPoint
+    optimizer: str
+    loss: str
+    reduction: str
+    learning_rate: float
+    batch_size: int
+    operators: int
+    #: Training so many operators from the end trains these weights. Both are 0 if no number does.
+    fewest_trained: int
+    most_trained: int
+    #: For each target, the number of classes if it holds class numbers, and otherwise 0.
+    classes: tuple[int, ...]
+    variables: tuple[StoredVariable, ...]
+    circle: tuple[Piece, ...]
+    #: The model with CIRCLE_TRAINING metadata. It is empty if that cannot express the settings.
+    circle_plus: tuple[Piece, ...]
+    model_digest: str
+    #: The whole of `header.npy`.
+    checkpoint_header: bytes
+    checkpoint_arrays: tuple[CheckpointArray, ...]
+
+
 def checksum(content: Content) -> int:
     """Returns XXH64 as a signed number, like all those of the format."""
     return (xxh64_intdigest(content) + 2**63) % 2**64 - 2**63
 
 
 def encode(item: Any) -> bytes:
-    """A record is its fields in order. A list or a text follows its length."""
+    """A record is its fields in order. A list, a text or bytes follow their length."""
     if isinstance(item, str):
-        text = item.replace("\0", "\ufffd").encode(errors="replace") + b"\0"
-        return encode(len(text)) + text
+        item = item.replace("\0", "\ufffd").encode(errors="replace") + b"\0"
+    if isinstance(item, bytes):
+        return encode(len(item)) + item
     if isinstance(item, tuple):
         length = b"" if hasattr(item, "_fields") else encode(len(item))
         return length + b"".join(map(encode, item))
@@ -162,6 +225,8 @@ class _Decoder:
     def read(self, kind: Any) -> Any:
         if number := _NUMBERS.get(kind):
             return number.unpack(self._take(number.size))[0]
+        if kind is bytes:
+            return bytes(self._take(self.read(int)))
         if kind is str:
             return str(self._take(self.read(int))[:-1], errors="replace")
         if arguments := get_args(kind):
@@ -245,6 +310,11 @@ class CompiledFile:
     def record(self, blob: Blob, kind: type[_Record]) -> _Record:
         record: _Record = _Decoder(self.read(blob)).read(kind)
         return record
+
+    @property
+    def custom_operators(self) -> list[str]:
+        """The codes of the operators whose functions the application must register."""
+        return sorted({self.record(blob, CustomCall).code for blob in self.index.custom_calls})
 
     def program(self, link: ProgramLink) -> StoredProgram:
         """Returns a program, once the checksums of its code and its weights have been compared."""

@@ -73,6 +73,8 @@ typedef struct {
   nnfw_operand *outputs;
 } nnfw_custom_kernel_params;
 
+/* Fills the outputs, whose shapes are given, and must not write to the inputs. `userdata` holds the
+   operator's custom options. An input that the model leaves out has a null allocation. */
 typedef void (*nnfw_custom_eval)(nnfw_custom_kernel_params *params, char *userdata,
                                  size_t userdata_size);
 
@@ -80,10 +82,11 @@ typedef struct {
   nnfw_custom_eval eval_function;
 } custom_kernel_registration_info;
 
+/* `id` is the operator's custom code. nnfw_prepare fails if one that is needed has no function. */
 NNFW_STATUS nnfw_register_custom_op_info(nnfw_session *session, const char *id,
                                          custom_kernel_registration_info *info);
 
-/* Training */
+/* Training, of a package that was made with `roundel compile --train` */
 
 typedef enum {
   NNFW_TRAIN_LOSS_UNDEFINED = 0,
@@ -123,21 +126,27 @@ typedef struct nnfw_train_info {
   int32_t num_of_trainable_ops NNFW_DEFAULT(NNFW_TRAIN_TRAINABLE_NONE);
 } nnfw_train_info;
 
+/* The settings start as the package's. The loss, the optimizer and the trained operators must stay
+   so, and the batch may only shrink. With NNFW_TRAIN_TRAINABLE_NONE, no weight changes. */
 NNFW_STATUS nnfw_train_get_traininfo(nnfw_session *session, nnfw_train_info *info);
 NNFW_STATUS nnfw_train_set_traininfo(nnfw_session *session, const nnfw_train_info *info);
+/* Takes the place of nnfw_prepare. The first axis of every tensor then counts samples. */
 NNFW_STATUS nnfw_train_prepare(nnfw_session *session);
 NNFW_STATUS nnfw_train_input_tensorinfo(nnfw_session *session, uint32_t index,
                                         nnfw_tensorinfo *info);
 NNFW_STATUS nnfw_train_expected_tensorinfo(nnfw_session *session, uint32_t index,
                                            nnfw_tensorinfo *info);
+/* A buffer holds a whole batch, unless its description gives fewer samples on the first axis. */
 NNFW_STATUS nnfw_train_set_input(nnfw_session *session, uint32_t index, const void *input,
                                  const nnfw_tensorinfo *input_info);
 NNFW_STATUS nnfw_train_set_expected(nnfw_session *session, uint32_t index, const void *expected,
                                     const nnfw_tensorinfo *expected_info);
 NNFW_STATUS nnfw_train_set_output(nnfw_session *session, uint32_t index, NNFW_TYPE type,
                                   void *buffer, size_t length);
+/* Without `update_weights` it only predicts, and needs targets only to give a loss. */
 NNFW_STATUS nnfw_train(nnfw_session *session, bool update_weights);
 NNFW_STATUS nnfw_train_get_loss(nnfw_session *session, uint32_t index, float *loss);
+/* Each file is written whole or not at all. The checkpoints are those of `roundel train`. */
 NNFW_STATUS nnfw_train_export_circle(nnfw_session *session, const char *path);
 NNFW_STATUS nnfw_train_export_checkpoint(nnfw_session *session, const char *path);
 NNFW_STATUS nnfw_train_import_checkpoint(nnfw_session *session, const char *path);

@@ -21,6 +21,7 @@ NNFW_STATUS nnfw_get_output(nnfw_session *session, uint32_t index, nnfw_tensorin
 /* This fails, since a model needs a compiler. */
 NNFW_STATUS nnfw_load_circle_from_buffer(nnfw_session *session, uint8_t *buffer, size_t size);
 
+/* Writes the trained model with the settings of training, as CIRCLE_TRAINING metadata. */
 NNFW_STATUS nnfw_train_export_circleplus(nnfw_session *session, const char *file_path);
 
 #ifdef __cplusplus

@@ -28,6 +28,13 @@ static bool create_tensors(Graph *graph, Side side, Region *region) {
   return true;
 }
 
+NNFW_STATUS roundel_create_graph(Graph *graph, const EntryPoint *entry, Region *region,
+                                 Error *error) {
+  graph->entry = entry;
+  bool is_made = create_tensors(graph, INPUTS, region) && create_tensors(graph, OUTPUTS, region);
+  return is_made ? OK : roundel_out_of_memory(error);
+}
+
 NNFW_STATUS roundel_create_graphs(nnfw_session *session) {
   Package *package = &session->runtime.package;
   Region *region = &package->region;
@@ -36,10 +43,7 @@ NNFW_STATUS roundel_create_graphs(nnfw_session *session) {
   FOR_EACH(const EntryPoint, entry, package->entry_points) {
     if (roundel_graph_of(session, entry)) continue;
     Graph *graph = session->graphs.items + session->graphs.count++;
-    graph->entry = entry;
-    if (!create_tensors(graph, INPUTS, region) || !create_tensors(graph, OUTPUTS, region)) {
-      return roundel_out_of_memory(&session->error);
-    }
+    TRY(roundel_create_graph(graph, entry, region, &session->error));
   }
   return OK;
 }

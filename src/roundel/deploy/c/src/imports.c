@@ -38,6 +38,7 @@ static const struct {
     {"timespec_get", (Function)read_clock},
     {"roundel_interrupted", (Function)is_interrupted},
     IMPORT(roundel_reserve),
+    IMPORT(roundel_call_custom),
     IMPORT(roundel_start_worker),
     IMPORT(roundel_wait),
     IMPORT(roundel_wake),

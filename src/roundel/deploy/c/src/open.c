@@ -49,7 +49,12 @@ static NNFW_STATUS map_file(const char *path, Mapping *file, struct stat *about,
   return status;
 }
 
-static void unmap(Mapping file) {
+NNFW_STATUS roundel_map_file(const char *path, Mapping *file, Error *error) {
+  struct stat about;
+  return map_file(path, file, &about, error);
+}
+
+void roundel_unmap(Mapping file) {
   if (file.data) munmap((void *)file.data, file.size);
 }
 
@@ -72,7 +77,7 @@ static bool is_compiled_folder(const char *folder) {
   strcat(strcpy(path, folder), "/metadata/MANIFEST");
   map_file(path, &manifest, &about, &ignored);
   bool is_listed = manifest.data && memmem(manifest.data, manifest.size, LISTED, strlen(LISTED));
-  unmap(manifest);
+  roundel_unmap(manifest);
   return is_listed;
 }
 
@@ -119,7 +124,7 @@ static NNFW_STATUS open_beside(Package *package, const char *model, Error *error
   TRY(map_file(model, &file, &source, error));
   bool is_same = file.size == package->source_size &&
                  roundel_checksum(file.data, file.size) == package->source_checksum;
-  unmap(file);
+  roundel_unmap(file);
   if (!is_same) {
     return ask_to_compile(model, "is not the file that the package beside it came from", error);
   }
@@ -171,7 +176,7 @@ NNFW_STATUS roundel_pick_instruction_set(const Package *package, const Instructi
 }
 
 void roundel_close_package(Package *package) {
-  unmap(package->file);
+  roundel_unmap(package->file);
   roundel_free_region(&package->region);
   *package = (Package){0};
 }

@@ -42,10 +42,23 @@ static size_t read_up_to(Reader *reader, size_t limit) {
 /* The limit keeps sums of a few sizes from overflowing. */
 static size_t read_size(Reader *reader) { return read_up_to(reader, SIZE_MAX / 8); }
 
-static const char *read_text(Reader *reader) {
+static float read_float(Reader *reader) {
+  union {
+    int64_t bits;
+    double value;
+  } number = {read_number(reader)};
+  return (float)number.value;
+}
+
+static Bytes read_bytes(Reader *reader) {
   size_t size = read_size(reader);
-  const char *text = (const char *)take(reader, size);
-  if (text && size && !text[size - 1]) return text;
+  const uint8_t *data = take(reader, size);
+  return (Bytes){data, data ? size : 0};
+}
+
+static const char *read_text(Reader *reader) {
+  Bytes text = read_bytes(reader);
+  if (text.size && !text.data[text.size - 1]) return (const char *)text.data;
   reader->is_malformed = true;
   return "";
 }
@@ -86,11 +99,7 @@ static Port read_port(Reader *reader) {
   port.alias = read_text(reader);
   port.dtype = read_text(reader);
   port.item_bytes = read_up_to(reader, 16);
-  union {
-    int64_t bits;
-    double value;
-  } scale = {read_number(reader)};
-  port.scale = (float)scale.value;
+  port.scale = read_float(reader);
   port.zero_point = (int32_t)read_number(reader);
   READ_LIST(reader, port.shape, read_axis);
   return port;
@@ -197,6 +206,8 @@ NNFW_STATUS roundel_read_index(Package *package, Error *error) {
   package->pool_bytes = read_size(&reader);
   READ_LIST(&reader, package->entry_points, read_entry_point);
   READ_LIST(&reader, package->instruction_sets, read_instruction_set);
+  READ_LIST(&reader, package->custom_calls, read_blob);
+  package->training = read_blob(&reader);
   if (!package->entry_points.count) reader.is_malformed = true;
   return finish(&reader, error);
 }
@@ -227,4 +238,72 @@ NNFW_STATUS roundel_read_program(Package *package, Blob blob, StoredProgram *pro
     TRY(roundel_verify(package, variable->initial, error));
   }
   return OK;
+}
+
+NNFW_STATUS roundel_read_call(Package *package, Blob blob, StoredCall *call, Error *error) {
+  TRY(roundel_verify(package, blob, error));
+  Reader reader = reader_of(package, blob.data, blob.size);
+  call->code = read_text(&reader);
+  call->options = read_bytes(&reader);
+  READ_LIST(&reader, call->dtypes[INPUTS], read_text);
+  READ_LIST(&reader, call->dtypes[OUTPUTS], read_text);
+  return finish(&reader, error);
+}
+
+static Piece read_piece(Reader *reader) {
+  Piece piece;
+  piece.source = read_number(reader);
+  piece.content = read_blob(reader);
+  return piece;
+}
+
+static CheckpointArray read_checkpoint_array(Reader *reader) {
+  CheckpointArray array;
+  array.variable = read_size(reader);
+  array.entry = read_text(reader);
+  array.npy_header = read_bytes(reader);
+  return array;
+}
+
+/* Returns whether the parts of the record agree in their counts, and name variables that exist. */
+static bool is_consistent(const StoredTraining *training) {
+  size_t variables = training->variables.count, targets = training->classes.count;
+  size_t inputs = training->evaluation.ports[INPUTS].count;
+  FOR_EACH(const CheckpointArray, array, training->checkpoint_arrays) {
+    if (array->variable >= variables) return false;
+  }
+  const Template *templates[] = {&training->circle, &training->circle_plus};
+  for (size_t i = 0; i < COUNT_OF(templates); i++) {
+    FOR_EACH(const Piece, piece, *templates[i]) {
+      if (piece->source >= (int64_t)variables) return false;
+    }
+  }
+  return training->batch_size && inputs > targets + 1 &&
+         training->step.ports[INPUTS].count == inputs + 1 &&
+         training->step.ports[OUTPUTS].count == targets + 1 &&
+         training->evaluation.ports[OUTPUTS].count == targets + 1;
+}
+
+NNFW_STATUS roundel_read_training(Package *package, StoredTraining *training, Error *error) {
+  TRY(roundel_verify(package, package->training, error));
+  Reader reader = reader_of(package, package->training.data, package->training.size);
+  training->step = read_entry_point(&reader);
+  training->evaluation = read_entry_point(&reader);
+  training->optimizer = read_text(&reader);
+  training->loss = read_text(&reader);
+  training->reduction = read_text(&reader);
+  training->learning_rate = read_float(&reader);
+  training->batch_size = read_up_to(&reader, INT32_MAX);
+  training->operators = read_up_to(&reader, INT32_MAX);
+  training->fewest_trained = read_up_to(&reader, training->operators);
+  training->most_trained = read_up_to(&reader, training->operators);
+  READ_LIST(&reader, training->classes, read_number);
+  READ_LIST(&reader, training->variables, read_variable);
+  READ_LIST(&reader, training->circle, read_piece);
+  READ_LIST(&reader, training->circle_plus, read_piece);
+  training->model_digest = read_text(&reader);
+  training->checkpoint_header = read_bytes(&reader);
+  READ_LIST(&reader, training->checkpoint_arrays, read_checkpoint_array);
+  if (!reader.is_malformed && !is_consistent(training)) reader.is_malformed = true;
+  return finish(&reader, error);
 }

@@ -70,7 +70,42 @@ typedef struct {
 typedef struct {
   const uint8_t *data;
   size_t size;
-} Mapping;
+} Bytes;
+typedef Bytes Mapping;
+
+typedef struct {
+  const char *code;
+  Bytes options;
+  Texts dtypes[2];
+} StoredCall;
+
+/* The sources of a piece besides the variables, which are numbered from 0. */
+enum { FIXED = -1, LEARNING_RATE = -2, REDUCTION = -3 };
+
+typedef struct {
+  int64_t source;
+  Blob content;
+} Piece;
+typedef LIST(Piece) Template;
+
+typedef struct {
+  size_t variable;
+  const char *entry;
+  Bytes npy_header;
+} CheckpointArray;
+
+typedef struct {
+  EntryPoint step, evaluation;
+  const char *optimizer, *loss, *reduction;
+  float learning_rate;
+  size_t batch_size, operators, fewest_trained, most_trained;
+  LIST(int64_t) classes;
+  LIST(StoredVariable) variables;
+  Template circle, circle_plus;
+  const char *model_digest;
+  Bytes checkpoint_header;
+  LIST(CheckpointArray) checkpoint_arrays;
+} StoredTraining;
 
 typedef struct {
   Mapping file;
@@ -80,6 +115,8 @@ typedef struct {
   size_t pool_bytes;
   LIST(EntryPoint) entry_points;
   LIST(InstructionSet) instruction_sets;
+  LIST(Blob) custom_calls;
+  Blob training;
   /* The large blobs whose checksums have been compared, since programs share their weights. */
   struct Verified *verified;
 } Package;
@@ -90,10 +127,15 @@ typedef struct {
 NNFW_STATUS roundel_read_index(Package *package, Error *error);
 /* Parses a program, and compares the checksums of its code and its weights. */
 NNFW_STATUS roundel_read_program(Package *package, Blob blob, StoredProgram *program, Error *error);
+NNFW_STATUS roundel_read_call(Package *package, Blob blob, StoredCall *call, Error *error);
+NNFW_STATUS roundel_read_training(Package *package, StoredTraining *training, Error *error);
 NNFW_STATUS roundel_verify(Package *package, Blob blob, Error *error);
 NNFW_STATUS roundel_damaged(Error *error, const char *reason);
 
 /* open.c */
+
+NNFW_STATUS roundel_map_file(const char *path, Mapping *file, Error *error);
+void roundel_unmap(Mapping file);
 
 /* Opens a package for this platform, or the one beside a model. Close it even if this fails. */
 NNFW_STATUS roundel_open_package(Package *package, const char *path, Error *error);

@@ -23,11 +23,25 @@ static bool fits_table(const StoredProgram *stored, const EntryPoint *entry) {
   return stored->data_sized_outputs.count == entry->ports[OUTPUTS].count;
 }
 
+/* A constant that describes a custom operator's call gives way to the handle of that call. */
+static NNFW_STATUS bind_constant(int64_t *slot, Blob constant, Runtime *runtime, Error *error) {
+  *slot = AS_SLOT(constant.data);
+  FOR_EACH(const Blob, blob, runtime->package.custom_calls) {
+    if (blob->data != constant.data || blob->size != constant.size) continue;
+    CustomCall *call = NULL;
+    TRY(roundel_bind_call(&call, &runtime->package, *blob, runtime->custom_operators, error));
+    *slot = AS_SLOT(call);
+  }
+  return OK;
+}
+
 static NNFW_STATUS fill_table(Program *program, Runtime *runtime, const EntryPoint *entry,
                               Error *error) {
   const StoredProgram *stored = &program->stored;
   int64_t *slot = program->table + entry->ports[INPUTS].count + entry->ports[OUTPUTS].count;
-  FOR_EACH(const Blob, constant, stored->constants) *slot++ = AS_SLOT(constant->data);
+  FOR_EACH(const Blob, constant, stored->constants) {
+    TRY(bind_constant(slot++, *constant, runtime, error));
+  }
   FOR_EACH(const StoredVariable, variable, stored->variables) {
     *slot = AS_SLOT(roundel_variable(&runtime->variables, variable));
     if (!*slot++) return roundel_out_of_memory(error);

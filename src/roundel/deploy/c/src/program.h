@@ -50,6 +50,18 @@ void *roundel_variable(Variables *variables, const StoredVariable *stored);
 void roundel_reset_variables(Variables variables);
 void roundel_free_variables(Variables *variables);
 
+/* custom.c */
+
+/* A list of the functions that the application has registered for custom operators. */
+typedef struct CustomOperator *CustomOperators;
+typedef struct CustomCall CustomCall;
+
+/* Finds the function for the call that a blob describes. It lasts as long as the package. */
+NNFW_STATUS roundel_bind_call(CustomCall **call, Package *package, Blob blob,
+                              CustomOperators operators, Error *error);
+int32_t roundel_call_custom(CustomCall *call, const int64_t *frame);
+void roundel_free_operators(CustomOperators *operators);
+
 /* program.c */
 
 /* The statuses of generated code, besides 0 and the numbers of faults. */
@@ -71,6 +83,7 @@ typedef struct {
   const InstructionSet *instruction_set;
   Image support;
   Variables variables;
+  CustomOperators custom_operators;
   Pool *pool;
   size_t threads;
 } Runtime;

@@ -16,6 +16,10 @@ NNFW_STATUS roundel_expect_state(nnfw_session *session, int states, const char *
     when = "after nnfw_load_model_from_file";
   } else if (session->state == RUNNING) {
     when = "after nnfw_await";
+  } else if (!(states & ~TRAINING)) {
+    when = session->state & TRAINING ? "after nnfw_train" : "after nnfw_train_prepare";
+  } else if (session->state & TRAINING) {
+    when = states == LOADED ? "before nnfw_train_prepare" : "in a session that does not train";
   } else if (states == FINISHED) {
     when = "after a run";
   } else if (session->state == LOADED) {
@@ -34,17 +38,18 @@ NNFW_STATUS nnfw_create_session(nnfw_session **created) {
   return OK;
 }
 
-static void unprepare(nnfw_session *session) {
+void roundel_unprepare(nnfw_session *session) {
   Runtime *runtime = &session->runtime;
   roundel_destroy_pool(runtime->pool);
   runtime->pool = NULL;
   FOR_EACH(Graph, graph, session->graphs) roundel_unload_programs(graph);
+  roundel_unprepare_training(session->training);
   roundel_free_variables(&runtime->variables);
   roundel_unload_image(&runtime->support);
 }
 
 static void unload(nnfw_session *session) {
-  unprepare(session);
+  roundel_unprepare(session);
   FOR_EACH(Graph, graph, session->graphs) roundel_free_tensors(graph);
   session->graphs.items = NULL;
   session->graphs.count = 0;
@@ -55,6 +60,7 @@ NNFW_STATUS nnfw_close_session(nnfw_session *session) {
   if (!session) return OK;
   if (session->state == RUNNING) pthread_join(session->thread, NULL);
   unload(session);
+  roundel_free_operators(&session->runtime.custom_operators);
   roundel_close_trace(&session->trace);
   free(session);
   return OK;
@@ -97,13 +103,21 @@ static size_t choose_threads(Runtime *runtime, long wanted) {
   return enough < most ? enough : most;
 }
 
-static NNFW_STATUS prepare(nnfw_session *session) {
+NNFW_STATUS roundel_start_runtime(nnfw_session *session, size_t *threads) {
   Runtime *runtime = &session->runtime;
   Error *error = &session->error;
   TRY(roundel_check_backends(session));
   TRY(roundel_verify(&runtime->package, runtime->instruction_set->support, error));
   TRY(roundel_load_image(&runtime->support, runtime->instruction_set->support, error));
-  size_t threads = choose_threads(runtime, session->wanted_threads);
+  *threads = choose_threads(runtime, session->wanted_threads);
+  return OK;
+}
+
+static NNFW_STATUS prepare(nnfw_session *session) {
+  Runtime *runtime = &session->runtime;
+  Error *error = &session->error;
+  size_t threads = 1;
+  TRY(roundel_start_runtime(session, &threads));
   FOR_EACH(Graph, graph, session->graphs) {
     TRY(roundel_load_programs(graph, runtime, threads, error));
   }
@@ -115,7 +129,7 @@ static NNFW_STATUS prepare(nnfw_session *session) {
 NNFW_STATUS nnfw_prepare(nnfw_session *session) {
   EXPECT_STATE(session, LOADED);
   NNFW_STATUS status = prepare(session);
-  if (status != OK) unprepare(session);
+  if (status != OK) roundel_unprepare(session);
   return status;
 }
 

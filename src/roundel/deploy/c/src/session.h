@@ -41,9 +41,12 @@ typedef struct {
 
 /* These are bits, so that a function can name all the states in which it may be called. */
 enum { CREATED = 1, LOADED = 2, PREPARED = 4, RUNNING = 8, FINISHED = 16 };
-enum { READY = PREPARED | FINISHED, HAS_MODEL = LOADED | READY | RUNNING };
+enum { PREPARED_TO_TRAIN = 32, TRAINED = 64, TRAINING = PREPARED_TO_TRAIN | TRAINED };
+enum { READY = PREPARED | FINISHED, HAS_MODEL = LOADED | READY | RUNNING | TRAINING };
 enum { ANY_STATE = CREATED | HAS_MODEL };
 enum { MAX_BACKENDS_BYTES = 32 };
+
+typedef struct Training Training;
 
 struct nnfw_session {
   int state;
@@ -57,6 +60,8 @@ struct nnfw_session {
   bool allocates_outputs;
   char backends[MAX_BACKENDS_BYTES], workspace[MAX_PATH_BYTES];
   Trace trace;
+  /* Null until a function of training is called. */
+  Training *training;
   /* An asynchronous run's thread, and the status that it leaves. */
   pthread_t thread;
   int32_t run_status;
@@ -72,8 +77,24 @@ NNFW_STATUS roundel_expect_state(nnfw_session *session, int states, const char *
                 : roundel_fail(session ? &(session)->error : NULL, NNFW_STATUS_UNEXPECTED_NULL,   \
                                "%s: %s is null", __func__, #pointer))
 
+/* Loads what every program needs. `threads` becomes the thread count of the programs to load. */
+NNFW_STATUS roundel_start_runtime(nnfw_session *session, size_t *threads);
+/* Undoes nnfw_prepare or nnfw_train_prepare, or as much of one as succeeded. */
+void roundel_unprepare(nnfw_session *session);
+
+/* tensors.c */
+
+NNFW_STATUS roundel_type_named(const char *name, NNFW_TYPE *type, Error *error);
+NNFW_STATUS roundel_describe(const Tensor *tensor, nnfw_tensorinfo *info, Error *error);
+
+/* training/train.c */
+
+void roundel_unprepare_training(Training *training);
+
 /* graph.c */
 
+NNFW_STATUS roundel_create_graph(Graph *graph, const EntryPoint *entry, Region *region,
+                                 Error *error);
 /* Makes the session's graphs, with the shapes that the model declares. */
 NNFW_STATUS roundel_create_graphs(nnfw_session *session);
 NNFW_STATUS roundel_load_programs(Graph *graph, Runtime *runtime, size_t threads, Error *error);

@@ -46,25 +46,38 @@ static size_t model_axis(const Tensor *tensor, size_t axis) {
   return tensor->shows_channels_first ? CHANNELS_FIRST[axis] : axis;
 }
 
-static NNFW_STATUS describe(nnfw_session *session, Side side, uint32_t index,
-                            nnfw_tensorinfo *info) {
-  FIND_TENSOR(tensor, session, side, index);
-  const Port *port = tensor->port;
-  if (port->shape.count > NNFW_MAX_RANK) {
-    return FAIL(&session->error, "%s '%s' has rank %zu, and nnfw_tensorinfo holds at most %d",
-                SIDES[side], port->name, port->shape.count, NNFW_MAX_RANK);
-  }
-  info->rank = (int32_t)port->shape.count;
-  for (size_t axis = 0; axis < port->shape.count; axis++) {
-    info->dims[axis] = (int32_t)tensor->shape[model_axis(tensor, axis)];
-  }
+NNFW_STATUS roundel_type_named(const char *name, NNFW_TYPE *type, Error *error) {
   for (size_t i = 0; i < COUNT_OF(TYPES); i++) {
-    if (!strcmp(TYPES[i].name, tensor->shows_floats ? "float32" : port->dtype)) {
-      info->dtype = TYPES[i].type;
+    if (!strcmp(TYPES[i].name, name)) {
+      *type = TYPES[i].type;
       return OK;
     }
   }
-  return FAIL(&session->error, "NNFW_TYPE has no name for %s", port->dtype);
+  return FAIL(error, "NNFW_TYPE has no name for %s", name);
+}
+
+NNFW_STATUS roundel_describe(const Tensor *tensor, nnfw_tensorinfo *info, Error *error) {
+  const Port *port = tensor->port;
+  if (port->shape.count > NNFW_MAX_RANK) {
+    return FAIL(error, "tensor '%s' has rank %zu, and nnfw_tensorinfo holds at most %d", port->name,
+                port->shape.count, NNFW_MAX_RANK);
+  }
+  info->rank = (int32_t)port->shape.count;
+  for (size_t axis = 0; axis < port->shape.count; axis++) {
+    long long size = tensor->shape[model_axis(tensor, axis)];
+    if (size > INT32_MAX) {
+      return FAIL(error, "tensor '%s' has an axis of %lld, which nnfw_tensorinfo cannot hold",
+                  port->name, size);
+    }
+    info->dims[axis] = (int32_t)size;
+  }
+  return roundel_type_named(tensor->shows_floats ? "float32" : port->dtype, &info->dtype, error);
+}
+
+static NNFW_STATUS describe(nnfw_session *session, Side side, uint32_t index,
+                            nnfw_tensorinfo *info) {
+  FIND_TENSOR(tensor, session, side, index);
+  return roundel_describe(tensor, info, &session->error);
 }
 
 NNFW_STATUS nnfw_input_tensorinfo(nnfw_session *session, uint32_t index, nnfw_tensorinfo *info) {

@@ -1,0 +1,28 @@
+"""Declares the operator with which a compiled package calls a function of its application."""
+
+from roundel.ir import DType, Tensor
+from roundel.ops.core.checks import CARRIED_TYPES
+from roundel.ops.core.declaration import InferredShape, Operator, operator
+
+#: A size, or else the number of an argument and the axis of it whose size is taken.
+SizeRule = int | tuple[int, int]
+#: The key, among a node's extras, of a `SizeRule` for each axis of each output.
+SIZE_RULES = "size_rules"
+
+
+@operator("CALL_CUSTOM")
+class CallCustom(Operator):
+    """Stands for a custom operator that only the application defines. No file has this operator."""
+
+    #: A constant that describes the call. The host puts its own handle in that constant's place.
+    handle: Tensor
+    arguments: tuple[Tensor, ...]
+
+    signatures = ((DType.UINT8, CARRIED_TYPES),)
+    output_count = None
+
+    def infer_all(self) -> list[InferredShape]:
+        return [
+            tuple(r if isinstance(r, int) else self.arguments[r[0]].shape[r[1]] for r in rules)
+            for rules in self.node.extras[SIZE_RULES]
+        ]
