@@ -13,7 +13,7 @@ from tests.support.models.llama import tiny_llama
 from tests.support.models.onnx_models import onnxruntime_session, write_onnx
 from tests.support.onecc import SAMPLES
 from tests.support.sketch import F32, Sketch
-from tests.support.tools import package
+from tests.support.tools import package, program
 
 BRIEFLY = {"--seconds 2": "--seconds 0.01"}
 CLASSIFIER = """g (float[1,3,224,224] x) => (float[1,10] logits) {
@@ -76,6 +76,21 @@ def test_a_keyword_spotter_to_cortex_m4(desk, rng):
     assert "equals the reference in 8 runs on QEMU's mps2-an386" in printed[2]
     spot = ctypes.CDLL(Path("spotter.so").absolute()).spot
     assert [spot(ctypes.c_void_p(clip.ctypes.data)) for clip in clips[32:]] == winners
+
+
+def test_a_model_into_an_arm_application(desk, rng):
+    """Every line is run. The model has one int8 layer, and is tuned for one thread to save time."""
+    package("ziglang")
+    program("aarch64-linux-gnu-g++")
+    sketch = Sketch()
+    scores = sketch.weighted("FULLY_CONNECTED", sketch.operand([1, 49, 10, 1]), [12, 490])
+    roundel.Model(sketch.model(scores)).save("kws.tflite")
+    np.save("clips.npy", rng.normal(0, 2, (12, 49, 10, 1)))
+
+    printed, names = follow("arm-app.md", desk.roundel, {"-o kws ": "-o kws --threads 1 "})
+
+    assert len(set(names["classes"])) > 1
+    assert [list(map(int, text.split())) for text in printed[-2:]] == [names["classes"]] * 2
 
 
 def test_a_one_project_moved_over(desk):
