@@ -323,8 +323,9 @@ def main() -> None:
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
     files = Files(arguments.folder, arguments.peer_python, remake=arguments.remake)
-    print(f"{cpu_name()}, target {choose_target(None).isa.name}, one thread.")
-    print(files.peers.ask("describe"), flush=True)
+    if "speed" in (arguments.parts or parts):
+        print(f"{cpu_name()}, target {choose_target(None).isa.name}, one thread.")
+        print(files.peers.ask("describe"), flush=True)
     benchmark = Benchmark(files, arguments)
     for part in arguments.parts or parts:
         getattr(benchmark, part)()
