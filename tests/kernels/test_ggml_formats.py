@@ -15,7 +15,7 @@ from roundel.lang.targets import TARGETS
 from tests.support.cases.language import GGML_TYPES, block_matrix, tokens_by
 from tests.support.engines import HOST_TARGETS, assert_agree, assert_native_agrees, interpret
 from tests.support.sketch import F32, Sketch
-from tests.support.standalone import ARM_CPUS, ARMV7, run_on_emulated_arm, side_by_side
+from tests.support.standalone import ARM_CPUS, ARMV7, run_as_c, run_on_emulated_arm, side_by_side
 
 
 def layer(dtype, tokens=2):
@@ -60,6 +60,12 @@ def test_kernels_equal_the_reference(number, target):
 def test_arm_kernels_equal_the_reference(number, target):
     case = side_by_side(list(map(layer, some_types(number))))
     assert_agree(run_on_emulated_arm(*case, target, "llvm"), interpret(*case))
+
+
+@pytest.mark.parametrize("target", sorted({"portable", HOST_TARGETS[0]}))
+def test_c_is_clean_and_equals_the_reference(target):
+    case = side_by_side([layer(DType.GGML_Q3_K, 1), layer(DType.GGML_IQ4_XS, 1)])
+    assert_agree(run_as_c(*case, target), interpret(*case))
 
 
 @pytest.mark.parametrize("suffix", ["circle", "recipe"])

@@ -61,4 +61,4 @@ def _converted(location: str) -> list[Content]:
         from roundel.formats.flatbuffer.writer import file_pieces
         from roundel.llm.conversion import convert_checkpoint
 
-    return file_pieces(convert_checkpoint(location), Dialect.CIRCLE, external_buffers=True)
+    return file_pieces(convert_checkpoint(location), Dialect.CIRCLE)
