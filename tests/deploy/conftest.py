@@ -123,7 +123,7 @@ def open_package(request, start):
     if request.param == "Session":
         yield lambda path, threads=1: roundel.Session(path, threads).run
         return
-    with start() as driver:
+    with start("sanitized") as driver:
 
         def run(*arrays):
             driver.set_inputs(*arrays)

@@ -103,7 +103,8 @@ static NNFW_STATUS train_info(int sets) {
 }
 
 /* A custom operator. Each float output is the first input, repeated, times the number of bytes of
-   options, plus its own number. It notes each operand's type and shape in `operands`. */
+   options, plus its own number. An int8 output is half of that input. Each operand's type and
+   shape are noted in `operands`. */
 static char operands[LINE_BYTES];
 static void scale(nnfw_custom_kernel_params *params, char *options, size_t option_bytes) {
   size_t counts[MAX_TENSORS];
@@ -118,6 +119,10 @@ static void scale(nnfw_custom_kernel_params *params, char *options, size_t optio
       counts[i] *= one->type.dims[axis];
     }
     for (size_t n = 0; i >= params->ninputs && n < counts[i]; n++) {
+      if (one->type.dtype == NNFW_TYPE_TENSOR_QUANT8_ASYMM_SIGNED) {
+        ((int8_t *)one->allocation)[n] = ((int8_t *)params->inputs[0].allocation)[n] / 2;
+        continue;
+      }
       float x = ((float *)params->inputs[0].allocation)[n % counts[0]];
       ((float *)one->allocation)[n] = x * option_bytes + (i - params->ninputs);
     }

@@ -1,5 +1,7 @@
 """An application defines a package's custom operators in C."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,9 @@ from roundel.api.model import compiled_package
 from roundel.deploy.summary import describe
 from roundel.ir import DType, Graph, Model, Node, Symbol, Tensor
 from roundel.ops import make_node
-from tests.deploy.library import ERROR, NULL
+from tests.deploy.library import ALLOCATE_OUTPUTS, ERROR, NULL
+from tests.support.engines import assert_agree, interpret
+from tests.support.sketch import Sketch
 
 F32, ROWS = DType.FLOAT32, Symbol("rows").dim
 
@@ -44,7 +48,7 @@ def _register_and_run(api, path, rng):
     api.ok("create_session")
     api.ok("register_custom_op_info", "Other", "scale")
     api.ok("load_model_from_file", path)
-    api.ok("set_prepare_config", 1)
+    api.ok("set_prepare_config", ALLOCATE_OUTPUTS)
     status, message = api.failure("prepare")
     assert (status, "the custom operator 'Scale' has no function" in message) == (ERROR, True)
     api.ok("register_custom_op_info", "Scale", "scale")
@@ -65,6 +69,23 @@ def test_functions_get_their_operands_in_each_runs_shapes(sanitized, custom, rng
 def test_operands_where_pointers_have_32_bits(start, compiled, rng):
     with start("cortex-a15") as api:
         _register_and_run(api, compiled(_model(), platform="armv7-linux", target=()), rng)
+
+
+def test_a_function_between_int8_layers_sees_plain_tensors(sanitized, compiled):
+    """Such layers would otherwise pass each other unsigned values, inside a border."""
+    s = Sketch()
+    before = s.weighted("CONV_2D", s.operand([1, 6, 6, 4]), [8, 3, 3, 4])
+    halved = replace(before, name="halved")
+    s.nodes.append(_custom("Halve", [before], [halved], b""))
+    model, inputs = s.case(s.weighted("CONV_2D", halved, [8, 3, 3, 8]))
+    first, _, last = model.main.nodes
+    (values,) = interpret(Model((Graph(model.main.inputs, (before,), (first,)),)), inputs)
+    expected = interpret(Model((Graph((halved,), last.outputs, (last,)),)), [np.int8(values / 2)])
+    sanitized.load(compiled(model))
+    sanitized.ok("register_custom_op_info", "Halve", "scale")
+    sanitized.ok("set_prepare_config", ALLOCATE_OUTPUTS)
+    sanitized.ok("prepare")
+    assert_agree(sanitized.run(*inputs), expected)
 
 
 def test_a_registration_needs_a_code_and_a_function(sanitized):

@@ -1,6 +1,7 @@
 """Declares the operator with which a compiled package calls a function of its application."""
 
-from roundel.ir import DType, Tensor
+from roundel.errors import ModelError
+from roundel.ir import Dim, DType, Tensor
 from roundel.ops.core.checks import CARRIED_TYPES
 from roundel.ops.core.declaration import InferredShape, Operator, operator
 
@@ -22,7 +23,12 @@ class CallCustom(Operator):
     output_count = None
 
     def infer_all(self) -> list[InferredShape]:
-        return [
-            tuple(r if isinstance(r, int) else self.arguments[r[0]].shape[r[1]] for r in rules)
-            for rules in self.node.extras[SIZE_RULES]
-        ]
+        return [tuple(map(self._size, rules)) for rules in self.node.extras[SIZE_RULES]]
+
+    def _size(self, rule: SizeRule) -> Dim:
+        if isinstance(rule, int):
+            return rule
+        number, axis = rule
+        if axis >= (argument := self.arguments[number]).rank:
+            raise ModelError(f"the file declares more axes for its input {argument}")
+        return argument.shape[axis]
