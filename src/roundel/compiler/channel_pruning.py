@@ -14,7 +14,7 @@ from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.nn.pooling import AveragePool2D, MaxPool2D
 from roundel.ops.nn.weighted import Arithmetic, Weighted
-from roundel.ops.tensor.reshape_pad import Pad
+from roundel.ops.tensor.pad import Pad
 
 #: Kernels load four channels at a time.
 _MULTIPLE = 4

@@ -14,7 +14,7 @@ from roundel.kernels.lowering.registry import LoweringRule, can_fuse_epilogue
 from roundel.kernels.view import Border
 from roundel.lang.targets import TARGETS, Target
 from roundel.ops import Operator
-from roundel.ops.tensor.reshape_pad import Pad
+from roundel.ops.tensor.pad import Pad
 
 #: More would crowd a tile's accumulators out of the registers.
 _MAX_EPILOGUE_OPERATORS = 6

@@ -19,7 +19,8 @@ from roundel.ops.core.shape_values import symbolic_tensor
 from roundel.ops.nn.convolution import Convolution
 from roundel.ops.nn.instance_norm import InstanceNorm
 from roundel.ops.nn.transpose_conv import TransposeConv
-from roundel.ops.tensor.reshape_pad import Pad, Reshaping
+from roundel.ops.tensor.pad import Pad
+from roundel.ops.tensor.reshape import Reshaping
 
 #: A signal of a fixed length below this fits the cache as one row.
 _LONG_SIGNAL = 1024

@@ -12,7 +12,7 @@ from roundel.ir.dims import is_static, product
 from roundel.ops import OPERATORS, Operator
 from roundel.ops.tensor.concat_split import Concatenation, Pack, Split, SplitV, Unpack
 from roundel.ops.tensor.gather import GatherBase
-from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.ops.tensor.slicing import StridedSlice
 from roundel.ops.vision.batched_nms import NMS_CODE, PADDED_NMS_CODE
 from roundel.passes.simplify import simplify

@@ -18,7 +18,8 @@ from roundel.ops import OPERATORS
 from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.inference import infer
 from roundel.ops.nn.resize import Resize
-from roundel.ops.tensor.reshape_pad import Pad, Reshape
+from roundel.ops.tensor.pad import Pad
+from roundel.ops.tensor.reshape import Reshape
 
 _MAX_CANDIDATES = 256
 

@@ -17,7 +17,7 @@ from roundel.ops.recurrent.projection import signed
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.ops.recurrent.svdf import Svdf
 from roundel.ops.tensor.gather import EmbeddingLookup
-from roundel.ops.tensor.reshape_pad import Densify, Reshape, Transpose
+from roundel.ops.tensor.reshape import Densify, Reshape, Transpose
 from roundel.quantization.editing import rebuilt, with_options
 from roundel.quantization.node_traits import copies_values
 

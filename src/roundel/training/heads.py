@@ -20,7 +20,7 @@ from roundel.ops.nn.matmul import MatrixProduct
 from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.concat_split import ConcatBase
 from roundel.ops.tensor.gather import EmbeddingLookup, Gather
-from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 
 #: A sentinel axis: the layer has one channel, which needs no axis of its own.
 _ONE_CHANNEL = 0

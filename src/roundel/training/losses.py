@@ -10,7 +10,7 @@ from roundel.ops import bind
 from roundel.ops.core.value import Value, int32s
 from roundel.ops.nn.activations import Logistic
 from roundel.ops.nn.softmax import Softmax
-from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.training.heads import moved_axis
 from roundel.training.objectives import Objective, without_axis
 from roundel.training.settings import BINARY, CATEGORICAL, MAE, MSE, SPARSE

@@ -13,7 +13,7 @@ from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ops import Operator, declaration_of
 from roundel.ops.control.control_flow import If, While
 from roundel.ops.math.elementwise import Add, AddV2, Mul
-from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.training.layers import Parameter, ParameterUse, TrainableLayer
 from roundel.training.sharing import shared_parameters
 from roundel.training.unrolling import fold_node

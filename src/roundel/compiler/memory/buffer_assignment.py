@@ -20,7 +20,7 @@ from roundel.kernels.view import Border, View
 from roundel.lang.targets import Target
 from roundel.ops.control.variables import AssignVariable, ReadVariable
 from roundel.ops.nn.matmul import MatrixProduct
-from roundel.ops.tensor.reshape_pad import Reshaping
+from roundel.ops.tensor.reshape import Reshaping
 
 
 @dataclass

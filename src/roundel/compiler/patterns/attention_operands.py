@@ -19,7 +19,7 @@ from roundel.kernels.view import View
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import Mul
 from roundel.ops.tensor.concat_split import SplitWithAxisInput
-from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.ops.tensor.tile_reverse import BroadcastTo
 from roundel.passes.engine.matcher import activation_of, scalar
 

@@ -24,7 +24,8 @@ from roundel.ops import Operator
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.shapes import Padding
 from roundel.ops.nn.convolution import Conv2D
-from roundel.ops.tensor.reshape_pad import Pad, Reshaping, Transpose
+from roundel.ops.tensor.pad import Pad
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.ops.tensor.slicing import Slice
 
 #: With fewer pixels, accumulators are stored too often, and transposing the images costs little.

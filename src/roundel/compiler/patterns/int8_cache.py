@@ -21,7 +21,7 @@ from roundel.kernels.view import View
 from roundel.ops import Operator
 from roundel.ops.control.variables import AssignVariable, ReadVariable
 from roundel.ops.core.checks import known
-from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.ops.tensor.slicing import DynamicUpdateSlice, Slice
 from roundel.passes.engine.matcher import Const, Match, Op, Pattern, Var
 

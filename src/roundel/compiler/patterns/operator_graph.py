@@ -10,7 +10,7 @@ from roundel.ir.analysis import UseDef, live_nodes
 from roundel.kernels.lowering.registry import LoweringContext
 from roundel.kernels.view import NeedsStaticShapeError, View
 from roundel.ops import Operator
-from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.passes.engine.editor import has_known_meaning
 
 

@@ -19,7 +19,7 @@ from roundel.ops.math.elementwise import Sub
 from roundel.ops.math.reduction import Mean
 from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.nn.normalization import RmsNorm
-from roundel.ops.tensor.reshape_pad import Reshaping
+from roundel.ops.tensor.reshape import Reshaping
 
 #: An expression repeats each value that it uses twice, so its size can double with each operator.
 _MAX_OPERATORS = 10

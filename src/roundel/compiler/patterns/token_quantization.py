@@ -40,7 +40,7 @@ from roundel.ops.nn.activations import Gelu
 from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.nn.normalization import RmsNorm
 from roundel.ops.nn.weighted import Arithmetic
-from roundel.ops.tensor.reshape_pad import Reshaping
+from roundel.ops.tensor.reshape import Reshaping
 
 
 class QuantizeTokens(FusedOp):

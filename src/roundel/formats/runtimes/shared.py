@@ -17,7 +17,7 @@ from roundel.ops.nn.normalization import L2Normalization
 from roundel.ops.nn.softmax import LogSoftmax, Softmax
 from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.tensor.base import DataMovement
-from roundel.ops.tensor.reshape_pad import ExpandDims, Reshape
+from roundel.ops.tensor.reshape import ExpandDims, Reshape
 
 #: These have kernels for quantized types that are wrong for some scales or zero points.
 _WRONG_WHEN_QUANTIZED = {"DIV", "FLOOR_DIV", "FLOOR_MOD", "NEG", "ADD_N", "CUMSUM", "ZEROS_LIKE"}

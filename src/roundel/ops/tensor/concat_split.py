@@ -35,7 +35,7 @@ from roundel.ops.core.traits import (
 from roundel.ops.core.value import Gradients, Value, concatenate, int32s
 from roundel.ops.numerics.fixed_point import round_half_away
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
-from roundel.ops.tensor.reshape_pad import resolve_new_axis
+from roundel.ops.tensor.reshape import resolve_new_axis
 
 
 class ConcatBase(DataMovement):

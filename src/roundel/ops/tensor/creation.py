@@ -22,7 +22,7 @@ from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow, Versions
 from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type, filled, zero_of
-from roundel.ops.tensor.reshape_pad import resolve_new_axis
+from roundel.ops.tensor.reshape import resolve_new_axis
 
 
 class ShapeQuery(Operator):

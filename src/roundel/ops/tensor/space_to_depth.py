@@ -13,7 +13,7 @@ from roundel.ops.core.declaration import InferredShape, operator
 from roundel.ops.core.traits import Forms, Support, Versions
 from roundel.ops.core.value import Gradients, Value
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type, subarray, zero_of
-from roundel.ops.tensor.reshape_pad import known_pairs, static_pairs
+from roundel.ops.tensor.pad import known_pairs, static_pairs
 
 
 def _divided(length: Dim, by: int, axis: int, x: Tensor) -> Dim:

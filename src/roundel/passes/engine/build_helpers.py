@@ -5,7 +5,7 @@ import numpy.typing as npt
 
 from roundel.ir import Array, Tensor
 from roundel.ops.core.fused_activation import Activation
-from roundel.ops.tensor.reshape_pad import Transpose
+from roundel.ops.tensor.reshape import Transpose
 from roundel.passes.engine.editor import Editor, require
 
 

@@ -24,7 +24,7 @@ from roundel.ops.core.user_defined import UserOperator
 from roundel.ops.nn.resize import Resize
 from roundel.ops.nn.transpose_conv import TransposeConv
 from roundel.ops.tensor.creation import Fill
-from roundel.ops.tensor.reshape_pad import Reshape
+from roundel.ops.tensor.reshape import Reshape
 from roundel.ops.tensor.tile_reverse import BroadcastTo
 from roundel.passes.engine.rewrite_builder import DeclinedError, RewriteBuilder
 from roundel.reference.strict import has_fixed_order

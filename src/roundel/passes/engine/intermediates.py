@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from roundel.ir import Node, Tensor
 from roundel.ops import OPERATORS, Operator
-from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 
 
 def only_rearranges(node: Node) -> bool:

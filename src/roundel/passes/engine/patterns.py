@@ -9,7 +9,7 @@ from roundel.ops.math.elementwise import Add, Mul, SquaredDifference, Sub
 from roundel.ops.math.logic import Maximum
 from roundel.ops.math.reduction import Mean, ReduceMax
 from roundel.ops.math.unary import Exp, Neg, Rsqrt, Sqrt, Square
-from roundel.ops.tensor.reshape_pad import Reshaping
+from roundel.ops.tensor.reshape import Reshaping
 from roundel.passes.engine.matcher import Const, Op, Pattern, Var
 
 _X = Var("x")

@@ -5,7 +5,7 @@ from itertools import islice
 from roundel.ir import Array, Shape, Tensor
 from roundel.ops import Operator
 from roundel.ops.tensor.base import DataMovement
-from roundel.ops.tensor.reshape_pad import Densify, Reshaping
+from roundel.ops.tensor.reshape import Densify, Reshaping
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, can_reshape_to, require, same_quantization
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from roundel.ir import Shape, Tensor
 from roundel.ops import Operator
-from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, decline, fits_reshape_constant
 from roundel.passes.engine.reshape_helpers import (

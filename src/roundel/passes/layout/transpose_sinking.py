@@ -19,7 +19,7 @@ from roundel.ops.nn.convolution import Convolution
 from roundel.ops.nn.pooling import Pooling
 from roundel.ops.nn.resize import Resize
 from roundel.ops.nn.transpose_conv import TransposedConvolution
-from roundel.ops.tensor.reshape_pad import Transpose
+from roundel.ops.tensor.reshape import Transpose
 from roundel.ops.tensor.space_to_depth import DepthToSpace, SpaceToDepth
 from roundel.passes.engine.editor import Editor, decline
 from roundel.passes.engine.reshape_helpers import (

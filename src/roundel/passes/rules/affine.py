@@ -15,7 +15,7 @@ from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
 from roundel.ops.nn.normalization import RmsNorm
 from roundel.ops.nn.transpose_conv import TransposeConv
 from roundel.ops.nn.weighted import WeightedSum
-from roundel.ops.tensor.reshape_pad import Reshaping, Transpose
+from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.ops.tensor.tile_reverse import BroadcastTo
 from roundel.passes.engine.affine import (

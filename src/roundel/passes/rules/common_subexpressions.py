@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
-from roundel.ops.tensor.reshape_pad import Reshaping
+from roundel.ops.tensor.reshape import Reshaping
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.engine.registry import Use, sweep
 from roundel.passes.engine.reshape_helpers import identity_copy

@@ -19,7 +19,7 @@ from roundel.ops.nn.convolution import DepthwiseConv2D
 from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.tensor.creation import Fill, OneHot, Range, Rank, ShapeOf, ShapeQuery
 from roundel.ops.tensor.gather import Gather
-from roundel.ops.tensor.reshape_pad import Densify, Reshape, Squeeze
+from roundel.ops.tensor.reshape import Densify, Reshape, Squeeze
 from roundel.ops.tensor.scatter import SparseToDense
 from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.ops.tensor.tile_reverse import BroadcastTo, Tile

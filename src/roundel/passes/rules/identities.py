@@ -12,7 +12,7 @@ from roundel.ops.math.logic import Pairwise, SelectV2
 from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.concat_split import Concatenation, Split, SplitV
 from roundel.ops.tensor.gather import Gather
-from roundel.ops.tensor.reshape_pad import PadBase
+from roundel.ops.tensor.pad import PadBase
 from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.ops.tensor.tile_reverse import BroadcastTo, Tile
 from roundel.passes.engine.editor import Editor, decline, require

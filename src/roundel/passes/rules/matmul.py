@@ -5,7 +5,7 @@ from roundel.ops import Operator
 from roundel.ops.math.elementwise import Add, Mul
 from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
 from roundel.ops.nn.softmax import Softmax
-from roundel.ops.tensor.reshape_pad import Reshape, Transpose
+from roundel.ops.tensor.reshape import Reshape, Transpose
 from roundel.passes.engine.affine import require_float, rewritable_constant, scaling
 from roundel.passes.engine.build_helpers import activated, int32, vector
 from roundel.passes.engine.constant_arithmetic import scaled

@@ -13,7 +13,7 @@ from roundel.ops.math.elementwise import Add, Mul, Sub
 from roundel.ops.math.reduction import Mean, Reduction
 from roundel.ops.math.unary import Sqrt
 from roundel.ops.nn.normalization import RmsNorm
-from roundel.ops.tensor.reshape_pad import Reshaping
+from roundel.ops.tensor.reshape import Reshaping
 from roundel.passes.engine import patterns
 from roundel.passes.engine.affine import are_close, require_float, scaling
 from roundel.passes.engine.build_helpers import activated, int32

@@ -16,7 +16,7 @@ from roundel.ops.nn.convolution import Convolution
 from roundel.ops.nn.pooling import MaxPool2D
 from roundel.ops.nn.transpose_conv import TransposeConv
 from roundel.ops.nn.weighted import Arithmetic
-from roundel.ops.tensor.reshape_pad import Pad, PadV2
+from roundel.ops.tensor.pad import Pad, PadV2
 from roundel.ops.tensor.slicing import Slice
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, decline, require

@@ -9,7 +9,7 @@ from roundel.ops.math.reduction import Mean
 from roundel.ops.nn.activations import Rectifier
 from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.tensor.concat_split import Pack, Unpack
-from roundel.ops.tensor.reshape_pad import ExpandDims, Reshaping, Squeeze
+from roundel.ops.tensor.reshape import ExpandDims, Reshaping, Squeeze
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.engine.registry import Replacement, Use, rule

@@ -6,7 +6,7 @@ from roundel.ir import Dim, Shape, Tensor
 from roundel.ir.dims import divide_exactly, product
 from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
 from roundel.ops.tensor.creation import ShapeOf
-from roundel.ops.tensor.reshape_pad import Transpose
+from roundel.ops.tensor.reshape import Transpose
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.registry import Effect, Use, rule

@@ -18,7 +18,7 @@ from roundel.ir import Array, DType, Graph, Model, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ops import declaration_of
 from roundel.ops.nn.softmax import Softmax
-from roundel.ops.tensor.reshape_pad import PadV2
+from roundel.ops.tensor.pad import PadV2
 from roundel.options import one_of, real_number, whole_number
 from roundel.progress import Progress
 from roundel.quantization.calibration import histogram, percentile

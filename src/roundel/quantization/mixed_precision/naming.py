@@ -6,7 +6,7 @@ from dataclasses import replace
 from roundel.errors import OptionError
 from roundel.ir import Graph, Model, Node, Tensor
 from roundel.ir.analysis import UseDef
-from roundel.ops.tensor.reshape_pad import Pad, PadV2
+from roundel.ops.tensor.pad import Pad, PadV2
 from roundel.quantization.editing import NameAllocator
 from roundel.quantization.mixed_precision.precisions import named_layers
 from roundel.quantization.scheme import LayerOverride, Scheme

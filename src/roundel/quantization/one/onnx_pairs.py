@@ -11,7 +11,7 @@ from roundel.ir import DType, Graph, Model, Node, Quantization, Tensor
 from roundel.ops.core.checks import QUANTIZED_TYPES, expect, resolve_axis
 from roundel.ops.core.custom_options import custom_options
 from roundel.ops.nn.pooling import MaxPool2D
-from roundel.ops.tensor.reshape_pad import Reshape, Transpose
+from roundel.ops.tensor.reshape import Reshape, Transpose
 from roundel.quantization.editing import input_named, rebuilt
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.node_traits import copies_values, is_weighted

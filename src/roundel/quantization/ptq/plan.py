@@ -10,7 +10,7 @@ from roundel.ops import declaration_of
 from roundel.ops.math.elementwise import Mul
 from roundel.ops.recurrent.lstm import SequenceLstm
 from roundel.ops.tensor.creation import ShapeQuery
-from roundel.ops.tensor.reshape_pad import PadV2
+from roundel.ops.tensor.pad import PadV2
 from roundel.ops.tensor.space_to_depth import SpaceToBatch
 from roundel.quantization.calibration.ranges import HUGE, Range, Ranges, is_usable
 from roundel.quantization.editing import input_named

@@ -15,7 +15,7 @@ from roundel.ops.core.checks import expect
 from roundel.ops.core.shape_values import is_nonnegative
 from roundel.ops.core.value import Value, int32s, stack, where
 from roundel.ops.numerics.fixed_point import INT32_MAX
-from roundel.ops.tensor.reshape_pad import Mirror
+from roundel.ops.tensor.pad import Mirror
 
 #: A constant this long that is sliced to a dynamic size is a position table, which is meant to
 #: cover that size. Gathering from it keeps the size's symbol, so one program serves all sizes.

@@ -18,26 +18,28 @@ from roundel.kernels.lowering.tensor.copies import (
 )
 from roundel.kernels.view import View
 from roundel.ops.core.checks import has_known_dims, known_dims, known_list, resolve_axes
-from roundel.ops.tensor import reshape_pad, space_to_depth, tile_reverse
+from roundel.ops.tensor import space_to_depth, tile_reverse
 from roundel.ops.tensor.base import zero_of
+from roundel.ops.tensor.pad import MirrorPad, Pad, PadV2
+from roundel.ops.tensor.reshape import Densify, ExpandDims, Reshape, Reshaping, Squeeze, Transpose
 
 
 @lowers(
-    reshape_pad.Reshape,
-    reshape_pad.Squeeze,
-    reshape_pad.ExpandDims,
-    reshape_pad.Densify,
+    Reshape,
+    Squeeze,
+    ExpandDims,
+    Densify,
     layouts=Layouts.UNSIGNED,
     shape_generic=True,
 )
-def reshape(op: reshape_pad.Reshaping, context: LoweringContext) -> list[Action]:
+def reshape(op: Reshaping, context: LoweringContext) -> list[Action]:
     """Copies, for the cases where the two tensors cannot simply share a buffer."""
     source = context.view(op.x).reshaped(op.output.shape)
     return copy_rescaled(op, op.x, source, op.output, context.view(op.output))
 
 
-@lowers(reshape_pad.Transpose, layouts=Layouts.BORDERED)
-def transpose(op: reshape_pad.Transpose, context: LoweringContext) -> list[Action]:
+@lowers(Transpose, layouts=Layouts.BORDERED)
+def transpose(op: Transpose, context: LoweringContext) -> list[Action]:
     return copy_view(context.view(op.x).transposed(op.order), context.view(op.output))
 
 
@@ -59,8 +61,8 @@ def _padded(
     return copy_view(x, inside)
 
 
-def _pad_value(op: reshape_pad.Pad, context: LoweringContext) -> tuple[View, list[Action]]:
-    if not isinstance(op, reshape_pad.PadV2) or op.value is None:
+def _pad_value(op: Pad, context: LoweringContext) -> tuple[View, list[Action]]:
+    if not isinstance(op, PadV2) or op.value is None:
         return View.constant(zero_of(op.output)), []
     if op.value.value is None:
         return in_output_scale(op, context, op.value)
@@ -68,8 +70,8 @@ def _pad_value(op: reshape_pad.Pad, context: LoweringContext) -> tuple[View, lis
     return View.constant(value.astype(op.output.dtype.numpy)), []
 
 
-@lowers(reshape_pad.Pad, reshape_pad.PadV2, layouts=Layouts.BORDERED, shape_generic=True)
-def pad(op: reshape_pad.Pad, context: LoweringContext) -> list[Action]:
+@lowers(Pad, PadV2, layouts=Layouts.BORDERED, shape_generic=True)
+def pad(op: Pad, context: LoweringContext) -> list[Action]:
     (x, converting), (value, preparing) = (
         in_output_scale(op, context, op.x),
         _pad_value(op, context),
@@ -86,8 +88,8 @@ def pad(op: reshape_pad.Pad, context: LoweringContext) -> list[Action]:
     )
 
 
-@lowers(reshape_pad.MirrorPad, layouts=Layouts.BORDERED)
-def mirror_pad(op: reshape_pad.MirrorPad, context: LoweringContext) -> list[Action]:
+@lowers(MirrorPad, layouts=Layouts.BORDERED)
+def mirror_pad(op: MirrorPad, context: LoweringContext) -> list[Action]:
     """Fills the middle, then mirrors what is there so far along each axis, from the last."""
     regions = [context.view(op.output)]
     for axis, (before, _) in enumerate(op.symbolic_pads):
