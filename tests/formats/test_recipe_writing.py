@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import roundel
-from roundel.formats.flatbuffer import schema
+from roundel.formats.flatbuffer import ggml_types, schema
 from roundel.formats.recipe import language
 from roundel.formats.recipe.grammar import parse_recipe
 from roundel.ir import DType, Graph, Model, Node, Quantization, Record, Tensor
+from roundel.ir.ggml_blocks import GGML_FORMATS
 from tests.support.engines import assert_agree, interpret
 from tests.support.models.networks import exotic_model, small_classifier
 from tests.support.recipes import as_circle, assert_lossless, built, through_circle, written
@@ -51,6 +52,9 @@ def test_saved_recipes_run_alike_with_weights_and_are_stable_without(tmp_path, d
 @given(data=st.data())
 def test_any_bytes_of_any_type_survive(dtype, data):
     count = data.draw(st.sampled_from([0, 1, 3, 32, 320]))
+    if dtype in ggml_types._TYPES.values():
+        # The schema lacks these, so they are stored as the bytes of whole blocks.
+        count = min(count, 3) * GGML_FORMATS[dtype].block_size
     size = dtype.bytes_for(count)
     stored = data.draw(st.binary(min_size=size or 0, max_size=40 if size is None else size))
     tensor = Tensor("c", dtype, (count,), data=np.frombuffer(stored, np.uint8))

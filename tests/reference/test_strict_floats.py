@@ -183,7 +183,9 @@ def test_a_model_quantized_to_int8_gives_the_same_bits_saved_or_not(text, tmp_pa
     mask = np.triu(np.full((24, 24), -1e9, np.float32), 1)
     model = roundel.load(write_onnx(tmp_path / "model.onnx", text, 23, mask=mask, **weights))
     samples = rng.normal(size=(16, *model.inputs[0].shape)).astype(np.float32)
-    quantized = roundel.quantize(model, samples, to="int8")
+    # ONE's methods calibrate no loop, so the GRU stays float.
+    method = "percentile" if text == RECURRENT else "histogram"
+    quantized = roundel.quantize(model, samples, to="int8", method=method)
     quantized.save(tmp_path / "model.tflite")
     assert quantized.outputs[0].dtype == "int8"
     assert link(quantized._ir).strict, "with no float layers this would prove nothing"

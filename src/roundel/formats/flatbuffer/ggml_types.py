@@ -60,7 +60,7 @@ def _typed(tensor: Tensor, label: bytes) -> Tensor:
         )
     is_bytes = tensor.dtype is DType.UINT8 and tensor.rank and tensor.is_constant
     blocks, rest = divmod(tensor.static_shape[-1], dtype.bytes_for(1) or 1) if is_bytes else (0, 0)
-    if rest or not blocks:
+    if rest or not is_bytes:
         raise ModelError(f"tensor {tensor} does not hold whole blocks of {dtype}")
     shape = *tensor.shape[:-1], blocks * GGML_FORMATS[dtype].block_size
     typed = replace(tensor, dtype=dtype, shape=shape, quantization=None)

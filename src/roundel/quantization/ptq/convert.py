@@ -188,7 +188,7 @@ def _interface(
             )
         chosen = []
         for number, tensor in enumerate(tensors):
-            usual = boundaries.port_type(tensor) or scheme.dtype
+            usual = (boundaries.port_type(tensor) if scheme.is_automatic else None) or scheme.dtype
             target = requested[number % len(requested)] if requested else usual
             if tensor.dtype is not DType.FLOAT32:
                 target = tensor.dtype
