@@ -13,6 +13,7 @@ import pytest
 from hypothesis import settings
 
 import roundel
+from roundel.ir.dims import Symbol
 from roundel.runtime import thread_pool
 from roundel.runtime.session import Session
 from tests.support.cases import FAMILIES, examples
@@ -108,6 +109,30 @@ def test_fused_and_transformed_layers_give_the_same_in_pieces(pieces, monkeypatc
     monkeypatch.setattr("roundel.compiler.schedule.cache_fusion.LARGE_TENSOR", 1e-9)
     for case in (expanding((11, 9)), dense_3x3((40, 30)), dense_3x3((9, 9)), pruned((16, 15))):
         assert_threads_agree(*case)
+
+
+def test_the_time_of_a_small_shape_does_not_keep_a_large_one_on_one_thread(
+    monkeypatch, many_cores, code_cache
+):
+    seen = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[_WORD] * 8)
+    def share(_pool, site, job, table, rows, _grain, _threads, _shortest):
+        time_taken = _WORD.from_address(site)
+        seen.append(time_taken.value)
+        time_taken.value = 7
+        return _JOB(job)(table, 0, rows, 0)
+
+    address = ctypes.cast(share, ctypes.c_void_p).value
+    monkeypatch.setattr(thread_pool, "pool_addresses", lambda: (address, 0))
+    monkeypatch.setattr("roundel.compiler.calls.MIN_PARALLEL_WORK", 0)
+    s = Sketch(dtype=F32)
+    model = s.model(s.add("TANH", s.input(F32, [Symbol("length").dim, 4096])))
+    session, remembered = roundel.Session(roundel.Model(model), threads=2), []
+    for length in (10, 10, 11, 100, 100, 10):
+        session.run(np.zeros((length, 4096), np.float32))
+        remembered.append(seen[-1])
+    assert remembered == [0, 7, 7, 0, 7, 0]
 
 
 def test_sessions_of_any_threads_run_side_by_side(many_cores):

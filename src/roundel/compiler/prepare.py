@@ -5,7 +5,7 @@ the arena. So a new shape costs microseconds, and needs neither the compiler nor
 """
 
 from roundel.compiler.memory.greedy import assign_regions, plan_arena
-from roundel.compiler.program import ALIGNMENT, SHAPES_REFUSED, Program
+from roundel.compiler.program import ALIGNMENT, POOL_SLOTS, SHAPES_REFUSED, Program
 from roundel.compiler.table_code import TableCode
 from roundel.ir import Dim, Symbol
 from roundel.ir.dims import as_symbol, is_static
@@ -29,10 +29,25 @@ def prepare_function(program: Program) -> Function:
     code.store_output_shapes(data_dependent=False)
     work: Dim = sum(step.work for step in manifest.steps)
     is_unbounded = manifest.loops or manifest.depends_on_data([work])
+    if manifest.parallel_calls:
+        _forget_call_times(code, None if is_unbounded else work)
     code.store(manifest.total_work_slot, _UNBOUNDED_WORK if is_unbounded else code.size(work))
     _lay_out_arena(code, program)
     builder.return_(0)
     return builder.function
+
+
+def _forget_call_times(code: TableCode, work: Dim | None) -> None:
+    """Clears the times by which calls decide on threads, unless the work is about what it was."""
+    builder, manifest = code.builder, code.manifest
+    before = (code.table + manifest.total_work_slot).load()
+    now = code.int64(0 if work is None else code.size(work))
+    first = manifest.first_pool_slot + POOL_SLOTS
+    with (
+        builder.when((2 * now > 3 * before) | (2 * before > 3 * now)),
+        builder.loop(first, first + manifest.parallel_calls) as slot,
+    ):
+        (code.table + slot).store(code.int64(0))
 
 
 def _bind_symbols(code: TableCode) -> Value:

@@ -37,6 +37,7 @@ _MAX_DEBT = 500_000
 #: A backoff is as long as the loss, or four times the last one if that ended within this.
 _BACKOFF_MEMORY = 50_000_000
 _MAX_BACKOFF = 500_000_000
+_CALLS_BETWEEN_TIMINGS = 32
 #: What a call may lose before it counts: the cost of waking a worker.
 _FREE_LOSS = 30_000
 
@@ -223,7 +224,8 @@ def _worker_main(pause: str | None, can_yield: bool, system: _Threads) -> Functi
 def _parallel_for(pause: str | None, can_yield: bool, system: _Threads) -> Function:
     """Generates the parallel-for, which runs job(table, start, stop, thread) over all rows.
 
-    `site` holds the least time that this call has taken, or 0.
+    `site` holds the time that this call takes on one thread, or 0. It falls at once, but rises only
+    by steps, as attention's does with the context, since a long time may be an interruption.
     """
     f = Builder(PARALLEL_FOR, exported=True)
     pool, site = (Pointer(f.parameter(name, I64.pointer)) for name in ("pool", "site"))
@@ -236,11 +238,21 @@ def _parallel_for(pause: str | None, can_yield: bool, system: _Threads) -> Funct
     def run_alone() -> None:
         f.return_(f.call_through(job, I32, table, zero, rows, zero))
 
-    with f.when((rows < 2) | (rows > _MAX_ROWS) | ((known > 0) & (known < min_nanoseconds))):
+    with f.when((rows < 2) | (rows > _MAX_ROWS)):
+        run_alone()
+    is_short = (known > 0) & (known < min_nanoseconds)
+    # The time's low bits count the calls, so that a short one whose work grows is timed again.
+    with f.when(is_short & (known & (_CALLS_BETWEEN_TIMINGS - 1)).not_equal(0)):
+        site.store(known + 1)
         run_alone()
     with f.when(~in_use.compare_exchange(0, 1)):
         run_alone()
     began = _now(f, _slot(pool, 0))
+    with f.when(is_short):
+        status = f.call_through(job, I32, table, zero, rows, zero)
+        site.store((_now(f, _slot(pool, 0)) - began) | 1)
+        in_use.atomic_store(0)
+        f.return_(status)
     rest = (pool + _Pool.BACKOFF_UNTIL).load() - began
     with f.when((rest > 0) & (rest <= _MAX_BACKOFF)):
         in_use.atomic_store(0)
@@ -261,7 +273,7 @@ def _parallel_for(pause: str | None, can_yield: bool, system: _Threads) -> Funct
 
     with f.when((own_rows > 0) & (worked > began)):
         alone = (worked - began) * rows // own_rows
-        site.store(select((known > 0) & (known < alone), known, alone))
+        site.store(select(known > 0, minimum(alone, known + (known >> 2)), alone))
         # A caller that lost its core meanwhile would overrate the work.
         _update_backoff(f, pool, minimum(alone, 2 * site.load()) - (ended - began), ended)
     in_use.atomic_store(0)
