@@ -293,7 +293,8 @@ def test_variables_signatures_and_metadata_carry_over():
     assert [signature.key for signature in result.signatures] == ["add", "peek"]
     session = Session(result, engine="reference", float_io=True)
     session.run(x)
-    np.testing.assert_allclose(session.run(x)[0], [11, 22], atol=0.1)
+    # The named type's output saturates at 20, the most that its one sample reached.
+    np.testing.assert_allclose(session.run(x)[0], [11, 20], atol=0.1)
     assert dict(result.signatures[0].outputs)["new"] is result.main.outputs[1]
 
 
