@@ -58,9 +58,10 @@ class Dataset:
         return self.only(self.spread_indices(count))
 
     def spread_indices(self, count: int) -> set[int]:
-        """The position within each interval follows a golden-ratio sequence.
+        """Returns the indices of `spread`'s samples.
 
-        A fixed stride through interleaved classes could select only one of them.
+        The position within each interval follows a golden-ratio sequence, since a fixed stride
+        through interleaved classes could select only one of them.
         """
         total = self.counted()
         count = min(count, total)

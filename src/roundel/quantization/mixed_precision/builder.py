@@ -37,8 +37,10 @@ class MixedBuilder:
             )
         else:
             converted = self._static(scheme)
-        softmaxes = {found.softmax for found in find_attentions(self.model.main)}
         asked = {node for node, precision in named.items() if precision == DYNAMIC}
+        softmaxes = (
+            {found.softmax for found in find_attentions(self.model.main)} if asked else set()
+        )
         if impossible := asked - {*nodes, *softmaxes}:
             raise OptionError(
                 f"{min(impossible, key=str)} cannot be dynamic",

@@ -110,23 +110,20 @@ class Quantizer:
 
     def build(self, scheme: Scheme) -> ConvertedModel:
         """Quantizes the model. `scheme` may differ from the quantizer's own in its layers."""
-        return self.build_adjusted(scheme)[0]
-
-    def build_adjusted(self, scheme: Scheme) -> tuple[ConvertedModel, dict[Tensor, Adjustment]]:
         model, progress = self.model, self._stages(0.7, 0.85)
         if self._rounds_first and not self._corrects_bias:
             model = quantize_dequantize_weights(model, scheme)
-        adjustments: dict[Tensor, Adjustment] = {}
+        refined: set[Tensor] = set()
 
         def refine(layer: WeightedLayer) -> tuple[WeightedLayer, Adjustment]:
             if (output := layer.node.outputs[0]) not in self.moments:
                 return layer, Adjustment()
-            layer, adjustments[output] = self._refined(layer)
-            progress(len(adjustments) / len(self.moments))
-            return layer, adjustments[output]
+            result = self._refined(layer)
+            refined.add(output)
+            progress(len(refined) / len(self.moments))
+            return result
 
-        converted = apply(model, self._ranges(scheme), scheme, refine)
-        return converted, {t: adjustments[t] for t in converted.layers if t in adjustments}
+        return apply(model, self._ranges(scheme), scheme, refine)
 
     def in_one_type(self, dtype: DType) -> tuple[ConvertedModel, Ranges]:
         """Returns the model with every layer in one type and no refinements, and its ranges."""
