@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from roundel.errors import OptionError, nearest_hint
-from roundel.formats.flatbuffer.calls import called_graphs
 from roundel.ir import Array, Graph, Model, Node, Signature, Tensor
-from roundel.ops import OPERATORS, declaration_of
+from roundel.ops import OPERATORS
 from roundel.passes.surgery.indexed_metadata import renumbered, without_metadata
 
 #: Metadata that no longer holds once types change.
@@ -115,11 +114,3 @@ def with_constants(model: Model, values: Mapping[Node, Mapping[str, Array]]) -> 
         return with_inputs(node, **constants)
 
     return with_nodes(model, {node: changed(node) for node in values})
-
-
-def called_nodes(model: Model, node: Node) -> list[Node]:
-    """Returns the nodes of the subgraphs that a node runs, and of those that they run."""
-    if not declaration_of(node).subgraph_options:
-        return []
-    graphs = sorted(called_graphs(model, [node]))
-    return [inner for index in graphs for inner in model.graphs[index].nodes]

@@ -20,7 +20,6 @@ from roundel.quantization.dynamic.attention import find_attentions
 from roundel.quantization.dynamic.quantizer import can_be_dynamic
 from roundel.quantization.dynamic.tables import looks_up_embeddings
 from roundel.quantization.dynamic.transforms import GPTQ_GAIN
-from roundel.quantization.editing import called_nodes
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.mixed_precision import timing
 from roundel.quantization.mixed_precision.builder import MixedBuilder
@@ -37,6 +36,7 @@ from roundel.quantization.node_traits import copies_values, has_hybrid_form, is_
 from roundel.quantization.ptq.convert import ConvertedModel
 from roundel.quantization.ptq.plan import BETWEEN_FLOATS
 from roundel.quantization.scheme import LayerOverride, Scheme
+from roundel.quantization.subgraphs.junctions import nodes_under
 
 _F32 = DType.FLOAT32
 #: The squared relative error of a vector in int8, with a scale of its own.
@@ -101,7 +101,7 @@ class Choices:
         self._other_signatures = [
             inner
             for node in (node for graph in entries for node in graph.nodes)
-            for inner in (node, *called_nodes(builder.model, node))
+            for inner in (node, *nodes_under(builder.model, node))
         ]
         if self._other_signatures:
             self.vertices.append(self._signatures_vertex(signature_error))
@@ -146,10 +146,10 @@ class Choices:
         if precision == FLOAT:
             return True
         if precision == DYNAMIC:
-            inner = called_nodes(self._builder.model, node)
+            inner = nodes_under(self._builder.model, node)
             return not self._can_be_dynamic.isdisjoint([node, *inner])
         if self._scheme.weights_only:
-            nodes = [node, *called_nodes(self._builder.model, node)]
+            nodes = [node, *nodes_under(self._builder.model, node)]
             has_weights = any(has_hybrid_form(n) and is_weighted(n) for n in nodes)
             return has_weights and node not in self._plain.left_float
         return self._has_form(node, precision.dtype)
@@ -194,7 +194,7 @@ class Choices:
         return Edge(source, times, errors)
 
     def _work(self, node: Node) -> timing.Work:
-        inner = called_nodes(self._builder.model, node)
+        inner = nodes_under(self._builder.model, node)
         constants = (t for n in (node, *inner) for t in floats_in(n.operands) if is_constant(t))
         return timing.Work(
             size_hint(self._macs.get(node.outputs[0]) or 0),
@@ -265,7 +265,7 @@ class Choices:
     def _by_node(self, assignment: Assignment) -> dict[Node, Precision]:
         """Returns the precisions of the nodes of all graphs, but for those that the user named."""
         chosen = {n: p for n, p in self._chosen(assignment).items() if isinstance(n, Node)}
-        regions = [(called_nodes(self._builder.model, node), p) for node, p in chosen.items()]
+        regions = [(nodes_under(self._builder.model, node), p) for node, p in chosen.items()]
         if self._other_signatures:
             regions.append((self._other_signatures, self._precisions[assignment.options[-1]]))
         for nodes, precision in regions:
