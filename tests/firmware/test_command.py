@@ -29,6 +29,8 @@ def test_verifying_reports_every_measure(cli):
     assert report["constant_bytes"] < report["flash_bytes"] < report["constant_bytes"] + 8000
     assert 0 < report["stack_bytes"] < 1024
     assert abs(sum(step["instructions"] for step in report["steps"]) - report["instructions"]) < 50
+    assert sum(step["estimated_cycles"] for step in report["steps"]) == report["estimated_cycles"]
+    assert 1.1 < report["estimated_cycles"] / report["instructions"] < 2
     assert max(b["offset"] + b["bytes"] for b in report["buffers"]) > report["arena_bytes"] - 8
     assert "is fixed at [1, 9, 7, 3]" in report["notes"][0]
 

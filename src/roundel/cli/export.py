@@ -1,4 +1,4 @@
-"""The `export` command writes a model as C, and reports its RAM, flash and instructions."""
+"""The `export` command writes a model as C, and reports its RAM, flash, instructions and cycles."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -152,17 +152,18 @@ def _show(report: dict[str, Any], output: Path, as_json: bool) -> None:
 def _show_steps(report: dict[str, Any]) -> None:
     from roundel.ir.dims import ceil_div
 
-    has_counts = report["instructions"] is not None
+    titles = {"instructions": ">Instructions", "estimated_cycles": ">Est. cycles"}
+    measures = [measure for measure in titles if report[measure] is not None]
     rows = []
     for number, step in enumerate(report["steps"]):
         operators = " + ".join(step["operators"])
         if len(operators) > _OPERATORS_WIDTH:
             operators = f"{step['operators'][0]} and {len(step['operators']) - 1} more"
         bar = "#" * ceil_div(step["ram_bytes"] * _BAR_WIDTH, report["arena_bytes"])
-        counts = [f"{step['instructions']:,}"] if has_counts else []
+        counts = [f"{step[measure]:,}" for measure in measures]
         shape = "x".join(map(str, step["shape"]))
         rows.append([number, operators, shape, *counts, f"{step['ram_bytes']:,}", bar])
-    count_header = [">Instructions"] if has_counts else []
+    count_header = [titles[measure] for measure in measures]
     show_table([">Step", "Operators", "Output", *count_header, ">RAM", ""], rows)
 
 
@@ -181,6 +182,8 @@ def _show_totals(report: dict[str, Any]) -> None:
     say(f"Stack         {report['stack_bytes']:,} bytes")
     if report["instructions"] is not None:
         say(f"Instructions  {report['instructions']:,}")
+    if (cycles := report["estimated_cycles"]) is not None:
+        say(f"Cycles        {cycles:,}, an estimate for a Cortex-M4 without flash wait states")
     if report["exact"]:
         place = f"QEMU's {report['board']}" if report["board"] else "this machine"
         error = report["float_error"]

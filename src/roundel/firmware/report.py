@@ -9,7 +9,15 @@ from roundel.firmware.verify.compare import Verification
 from roundel.firmware.verify.runner import VerificationRig
 from roundel.ir.dims import shape_hint, size_hint
 
-_MEASURES = ("exact", "instructions", "stack_bytes", "flash_bytes", "float_error", "difference")
+_MEASURES = (
+    "exact",
+    "instructions",
+    "estimated_cycles",
+    "stack_bytes",
+    "flash_bytes",
+    "float_error",
+    "difference",
+)
 
 
 def report(
@@ -18,6 +26,7 @@ def report(
     """Returns the report. Its measurements are None without a verification."""
     plan = code.plan
     counts = verification.step_instructions if verification else None
+    cycles = verification.step_cycles if verification else None
     steps = [
         {
             "node": step.node,
@@ -28,6 +37,7 @@ def report(
             "ram_bytes": usage.size + plan.state_bytes,
             "buffers": [{"name": name, "bytes": size} for name, size in usage.buffers],
             "instructions": counts[number] if counts else None,
+            "estimated_cycles": cycles[number] if cycles else None,
         }
         for number, (step, usage) in enumerate(
             zip(plan.manifest.steps, plan.static.usage, strict=True)

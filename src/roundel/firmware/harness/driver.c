@@ -48,8 +48,9 @@ static int is_intact(const unsigned char *memory, size_t size) {
   return 1;
 }
 
-__attribute__((noinline)) static void measure(int (*volatile run)(void *, void *), void *arena,
-                                              void *state, report *result) {
+/* cycles.py leaves this function out of its trace, by name. */
+__attribute__((noinline)) static void harness_measure(int (*volatile run)(void *, void *),
+                                                      void *arena, void *state, report *result) {
 #if defined(READ_STACK_POINTER) && !defined(HARNESS_SANITIZED)
   volatile uint32_t *top, *word;
   __asm__ volatile(READ_STACK_POINTER : "=r"(top));
@@ -73,7 +74,7 @@ static int do_nothing(void *arena, void *state) {
 static void calibrate(void) {
   harness_time times[4];
   report empty;
-  measure(do_nothing, 0, 0, &empty);
+  harness_measure(do_nothing, 0, 0, &empty);
   machine_write(&empty.start, 2 * sizeof empty.start);
   step_times = times;
   roundel_step(0);
@@ -106,7 +107,7 @@ static void exercise(const harness_model *model) {
     for (uint32_t i = 0; i < model->inputs; i++, slot++) {
       machine_read(arena + slot->offset, slot->size);
     }
-    measure(model->run, arena, state, &result);
+    harness_measure(model->run, arena, state, &result);
     result.guards_intact =
         is_intact(arena, model->arena_bytes) && is_intact(state, model->state_bytes);
     machine_write(&result, sizeof result);

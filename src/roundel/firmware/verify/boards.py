@@ -23,14 +23,14 @@ class Board(NamedTuple):
     zig: tuple[str, ...]
     gcc: tuple[str, ...] = ()
     defines: tuple[str, ...] = ()
+    #: Whether `timings` describes its core.
+    has_timings: bool = False
 
     @property
     def command(self) -> list[str]:
         quiet = "-display", "none", "-serial", "none", "-monitor", "none", "-nic", "none"
-        return [
-            *("-machine", self.name, *self.options, *quiet),
-            *("-icount", f"shift={CLOCK_SHIFT}", "-semihosting-config", "enable=on,target=native"),
-        ]
+        semihosting = "-semihosting-config", "enable=on,target=native"
+        return [self.emulator, "-machine", self.name, *self.options, *quiet, *semihosting]
 
     @property
     def linker_script(self) -> str:
@@ -87,6 +87,7 @@ BOARDS = {
         zig=("-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m4+vfp4d16sp"),
         gcc=_M4,
         defines=("-DBOARD_FPGAIO=0x40028000", "-DBOARD_PMSA=7"),
+        has_timings=True,
     ),
     "cortex-m55": Board(
         "mps3-an547",

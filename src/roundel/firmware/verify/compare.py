@@ -9,6 +9,8 @@ import numpy as np
 from roundel import reference
 from roundel.errors import InputError, ModelError
 from roundel.firmware.plan import ArenaPort, ExportPlan, Status
+from roundel.firmware.verify.boards import Board
+from roundel.firmware.verify.cycles import MAX_TRACED_INSTRUCTIONS
 from roundel.firmware.verify.protocol import Reply, RunResult, VerificationJob
 from roundel.firmware.verify.runner import HarnessProgram, VerificationRig, scratch_folder
 from roundel.ir import Array, DType, Graph, Node
@@ -39,8 +41,21 @@ class Verification(NamedTuple):
     runs: list[RunResult]
     instructions: int | None
     step_instructions: list[int] | None
+    #: Estimates for the same run, on a Cortex-M4.
+    step_cycles: list[int] | None
     stack_bytes: int
     flash_bytes: int | None
+
+    @property
+    def estimated_cycles(self) -> int | None:
+        return None if self.step_cycles is None else sum(self.step_cycles)
+
+
+class _Profile(NamedTuple):
+    """The instructions and the estimated cycles of each step of a job's longest run."""
+
+    instructions: list[int] | None = None
+    cycles: list[int] | None = None
 
 
 def verify(
@@ -62,14 +77,40 @@ def verify(
         progress(0.4)
         replies = program.run()
         sizes = [program.flash_bytes(job.code.plan) if flash else None for job in jobs]
-        profiled: Sequence[Reply | None] = [None] * len(jobs)
+        profiled = [_Profile()] * len(jobs)
         if steps and rig.board:
             progress(0.7)
             program.build(marks_steps=True)
-            profiled = program.run()
+            profiled = [
+                _profile(program, rig.board, jobs, number, reply)
+                for number, reply in enumerate(replies)
+            ]
     return list(
         map(partial(_check_runs, trains=trains), jobs, expectations, replies, profiled, sizes)
     )
+
+
+def _longest(runs: Sequence[RunResult]) -> int:
+    return max(range(len(runs)), key=lambda n: (not runs[n].status, runs[n].instructions or 0))
+
+
+def _profile(
+    program: HarnessProgram,
+    board: Board,
+    jobs: Sequence[VerificationJob],
+    number: int,
+    reply: Reply,
+) -> _Profile:
+    """Repeats one job's longest run, after the earlier ones if it has state."""
+    job, longest = jobs[number], _longest(reply.runs)
+    samples = job.samples[0 if job.code.plan.state else longest : longest + 1]
+    program.set_jobs([j._replace(samples=samples if j is job else []) for j in jobs])
+    run = program.run()[number].runs[-1]
+    is_too_long = (run.instructions or 0) * len(samples) > MAX_TRACED_INSTRUCTIONS
+    if not board.has_timings or run.status or is_too_long:
+        return _Profile(run.step_instructions)
+    cycles = program.step_cycles()
+    return _Profile(run.step_instructions, cycles[len(cycles) - len(run.step_instructions) :])
 
 
 def _expected(job: VerificationJob) -> list[list[Array] | str]:
@@ -88,7 +129,7 @@ def _check_runs(
     job: VerificationJob,
     expectations: Sequence[list[Array] | str],
     reply: Reply,
-    profiled: Reply | None,
+    profile: _Profile,
     flash_bytes: int | None,
     trains: bool,
 ) -> Verification:
@@ -104,7 +145,7 @@ def _check_runs(
         # Nothing says how much of the state a run that fails has changed.
         if run.status and plan.state:
             break
-    longest = max(range(len(runs)), key=lambda n: (not runs[n].status, runs[n].instructions or 0))
+    longest = _longest(runs)
     return Verification(
         exact=not differences,
         difference=next(iter(differences), ""),
@@ -113,7 +154,8 @@ def _check_runs(
         refusal=next((expected for expected in expectations if isinstance(expected, str)), ""),
         runs=runs,
         instructions=runs[longest].instructions,
-        step_instructions=profiled.runs[longest].step_instructions if profiled else None,
+        step_instructions=profile.instructions,
+        step_cycles=profile.cycles,
         stack_bytes=max(run.stack_bytes for run in runs),
         flash_bytes=None if flash_bytes is None else flash_bytes + len(job.code.blob or b""),
     )

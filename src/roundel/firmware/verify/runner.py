@@ -9,12 +9,14 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Timer
 from typing import NamedTuple
 
 from roundel.errors import FileError, OptionError, UnsupportedError, VerificationError
 from roundel.firmware.header import prototypes
 from roundel.firmware.plan import ExportPlan
-from roundel.firmware.verify.boards import BOARDS, STACK_BYTES, Board
+from roundel.firmware.verify.boards import BOARDS, CLOCK_SHIFT, STACK_BYTES, Board
+from roundel.firmware.verify.cycles import CycleEstimator
 from roundel.firmware.verify.elf import flash_bytes
 from roundel.firmware.verify.faults import describe_fault
 from roundel.firmware.verify.flags import for_harness, reserves_r9
@@ -129,7 +131,12 @@ class HarnessProgram:
         rig.toolchain.compile(folder, ["harness-table.c"], rig.harness_flags)
         self._objects = [f"harness-{name}" for name in (*harness, "table.o") if name[-2:] == ".o"]
         self._objects += [f"{plan.name}.o" for plan in plans]
-        with (folder / "request").open("wb") as file:
+        self.set_jobs(jobs)
+
+    def set_jobs(self, jobs: Sequence[VerificationJob]) -> None:
+        """Sets the samples of the next run. The jobs' models must be those that were linked."""
+        self._jobs = jobs
+        with (self._folder / "request").open("wb") as file:
             file.writelines(request(jobs))
 
     def build(self, *, marks_steps: bool = False) -> None:
@@ -168,11 +175,41 @@ class HarnessProgram:
         alone = self._rig.toolchain.link(self._folder, "harness-alone", arguments, self._rig.flags)
         return flash_bytes(alone)
 
+    @property
+    def _time_limit(self) -> float:
+        return _LEAST_SECONDS + sum(map(_work, self._jobs)) / _WORK_PER_SECOND
+
+    def step_cycles(self) -> list[int]:
+        """Traces a build that marks its steps, and estimates the cycles between the marks."""
+        board, program = self._rig.board, self._folder / _PROGRAM
+        assert board is not None
+        estimator = CycleEstimator(program)
+        # Counting instructions would make QEMU cut blocks short and run some twice.
+        command = [*board.command, *estimator.qemu_options, "-kernel", str(program)]
+        nowhere = subprocess.DEVNULL
+        with subprocess.Popen(
+            command, cwd=self._folder, stdin=nowhere, stdout=nowhere, stderr=subprocess.PIPE
+        ) as qemu:
+            assert qemu.stderr is not None
+            watchdog = Timer(self._time_limit, qemu.kill)
+            watchdog.start()
+            try:
+                cycles = estimator.step_cycles(qemu.stderr)
+                status = qemu.wait()
+            finally:
+                watchdog.cancel()
+                qemu.kill()
+        if status:
+            raise VerificationError(f"tracing on QEMU's {board.name} ended with status {status}")
+        return cycles
+
     def run(self, seconds: float | None = None) -> list[Reply]:
         board, program = self._rig.board, str(self._folder / _PROGRAM)
-        emulator = (board.emulator, *board.command, "-kernel") if board else self._rig.emulator
+        emulator = self._rig.emulator
+        if board:
+            emulator = *board.command, "-icount", f"shift={CLOCK_SHIFT}", "-kernel"
         command = [*emulator, program]
-        seconds = seconds or _LEAST_SECONDS + sum(map(_work, self._jobs)) / _WORK_PER_SECOND
+        seconds = seconds or self._time_limit
         reply = self._folder / "reply"
         reply.write_bytes(b"")
         failure, stderr = _run_program(command, self._folder, seconds)
