@@ -4,7 +4,6 @@ Usage: python benchmarks/detectors.py [--folder FOLDER] [--peer-python PYTHON]
 The first run trains the detectors, which needs PyTorch. Exits with status 1 if a goal is missed.
 """
 
-import subprocess
 import sys
 from argparse import ArgumentParser
 from pathlib import Path
@@ -12,6 +11,7 @@ from time import perf_counter
 
 import numpy as np
 from common.command import finish
+from shapes.models import SCENES, model_path
 
 import roundel
 from roundel.analysis.bench import time_interleaved
@@ -58,11 +58,11 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
     parser.add_argument("--peer-python", default=sys.executable, help="one that has PyTorch")
     arguments = parser.parse_args()
-    paths = {arguments.folder / f"{name}.onnx": axis for name, axis in MODELS.items()}
-    if not all(map(Path.exists, paths)):
-        script = Path(__file__).parent / "peers" / "export_detectors.py"
-        subprocess.run([arguments.peer_python, script, arguments.folder], check=True)
-    scenes = np.load(arguments.folder / "detector_scenes.npy")
+    paths = {
+        model_path(name, arguments.folder, arguments.peer_python): axis
+        for name, axis in MODELS.items()
+    }
+    scenes = np.load(arguments.folder / SCENES)
     print(
         "| Detector | Top scores' mean error | 99th percentile | Largest | Boxes, pixels ", end=""
     )

@@ -8,14 +8,16 @@ and the machine eSpeak NG and the DejaVu fonts. Exits with status 1 if a figure 
 import sys
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from operator import eq
 from pathlib import Path
 from time import process_time
 from typing import NamedTuple
 
 import numpy as np
 from common.command import corpus_parser, finish
+from quantized.errors import relative_errors
 from quantized.rivals import RIVALS, Quantized, quantized_by
-from quantized.samples import samples_for
+from quantized.samples import Inputs, samples_for
 from shapes.models import model_path
 
 import roundel
@@ -52,20 +54,12 @@ NETWORKS = {
 }
 
 
-def _compare(
-    network: Network, runs: Sequence[Run], exact: Run, held_out: Sequence[Sequence[Array]]
-) -> tuple[Array, Array]:
-    """Returns each run's relative RMS error, and its share of unchanged answers."""
-    energy, noise, same = 0.0, np.zeros(len(runs)), np.zeros(len(runs))
-    for inputs in held_out:
-        expected = exact(*inputs)[0]
-        energy += np.square(expected, dtype=np.float64).sum()
-        for number, run in enumerate(runs):
-            found = run(*inputs)[0]
-            noise[number] += np.square(found - expected, dtype=np.float64).sum()
-            if network.answer:
-                same[number] += network.answer(found) == network.answer(expected)
-    return np.sqrt(noise / energy), same / len(held_out)
+def _agreement(
+    answer: Callable[[Array], object], runs: Sequence[Run], exact: Run, held_out: Sequence[Inputs]
+) -> list[float]:
+    """Returns each run's share of unchanged answers."""
+    expected, *found = ([answer(run(*x)[0]) for x in held_out] for run in (exact, *runs))
+    return [sum(map(eq, answers, expected)) / len(expected) for answers in found]
 
 
 def row(name: str, corpus: Path, folder: Path, seconds: float) -> list[str]:
@@ -80,7 +74,8 @@ def row(name: str, corpus: Path, folder: Path, seconds: float) -> list[str]:
         for rival in RIVALS
     ]
     runs, exact = [model.run for model in models], roundel.Session(original).run
-    errors, same = _compare(network, runs, exact, held_out)
+    errors = relative_errors(runs, exact, held_out)
+    same = _agreement(network.answer, runs, exact, held_out) if network.answer else []
     engines = dict(zip(("Roundel", *RIVALS, "float"), (*runs, exact), strict=True))
     timed = time_interleaved(engines, held_out[0], seconds)
     *times, float_time = (latency.median / 1000 for latency in timed.values())
@@ -88,7 +83,7 @@ def row(name: str, corpus: Path, folder: Path, seconds: float) -> list[str]:
         network.title,
         quantization_result(model).to_json()["to"],
         " / ".join(f"{error:.1%}" for error in errors),
-        " / ".join(f"{share:.1%}" for share in same) if network.answer else "",
+        " / ".join(f"{share:.1%}" for share in same),
         " / ".join(f"{time:.1f}" for time in times),
         f"{float_time:.1f}",
         " / ".join(f"{model.seconds:.0f}" for model in models),

@@ -15,8 +15,8 @@ from common.command import MISSED, corpus_parser, finish, models_in
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
-#: This section times OpenVINO and Roundel in one process, so that interpreter needs both.
-IN_PEER_PYTHON = "quantized-networks"
+#: These sections call NNCF and Roundel in one process, so that interpreter needs both.
+IN_PEER_PYTHON = "quantized-networks", "zoo", "zoo-avx2"
 
 
 def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, list[object]]:
@@ -55,7 +55,9 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         sections["quantized-speech"] = [*imported, "--models", *speech[2:]]
         sections["imported"] = [*imported, "--without", *speech]
         sections["quantizing-time"] = ["quantizing_time.py", "--folder", folder, *peer]
-        sections[IN_PEER_PYTHON] = ["quantized_networks.py", corpus, "--folder", folder]
+        sections["quantized-networks"] = ["quantized_networks.py", corpus, "--folder", folder]
+        sections["zoo"] = ["zoo", corpus, "--folder", folder]
+        sections["zoo-avx2"] = [*sections["zoo"], "--avx2"]
         sections["training"] = ["training.py", corpus, *peer]
         language = ["language.py", *peer, "--folder", folder]
         sections["language"] = [*language, "fidelity", "speed", "perplexity", "memory"]
@@ -79,7 +81,7 @@ def run_script(python: str, script: object, *arguments: object) -> str | None:
     """Echoes and returns a script's output, or returns None if it failed before finishing."""
     command = [python, "-u", str(HERE / str(script)), *map(str, arguments)]
     # Some build their models with the tests' helpers.
-    paths = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
+    paths = filter(None, [str(HERE.parent), str(HERE), os.environ.get("PYTHONPATH")])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUTF8": "1"}
     lines = []
     with subprocess.Popen(
@@ -110,7 +112,7 @@ def main() -> None:
     missed = []
     for name in arguments.only or known:
         print(f"\n## {name}\n", flush=True)
-        python = arguments.peer_python if name == IN_PEER_PYTHON else sys.executable
+        python = arguments.peer_python if name in IN_PEER_PYTHON else sys.executable
         if (text := run_script(python, *known[name])) is not None:
             write_section(name, text.partition(MISSED)[0].strip())
         if text is None or MISSED in text:

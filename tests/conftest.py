@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from roundel.analysis.peers import turn_off_telemetry
+
+turn_off_telemetry()
+
 # The same examples on every run, and no shrinking, since each attempt is a compile.
 # `--hypothesis-profile=thorough` searches afresh and for longer, and shrinks what it finds.
 _PATIENT = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

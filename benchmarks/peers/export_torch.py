@@ -15,6 +15,16 @@ import torch
 OPSET = 17
 DETECTORS = "ssdlite", "faster_rcnn", "mask_rcnn"
 WHISPER = "openai/whisper-tiny"
+#: timm's name for each.
+TRAINED_CLASSIFIERS = {
+    "convnext_tiny_trained": "convnext_tiny.fb_in1k",
+    "efficientnet_b0_trained": "efficientnet_b0.ra_in1k",
+    "mobilenet_v2_trained": "mobilenetv2_100.ra_in1k",
+    "mobilenet_v3_trained": "mobilenetv3_large_100.ra_in1k",
+    "mobilenet_v4_trained": "mobilenetv4_conv_small.e2400_r224_in1k",
+    "resnet18_trained": "resnet18.a1_in1k",
+    "resnet50_trained": "resnet50.a1_in1k",
+}
 
 
 @dataclass
@@ -140,10 +150,10 @@ def dinov2_small() -> Network:
     return Network(module, {"image": torch.randn(1, 3, 224, 224)}, ["last_hidden_state"])
 
 
-def resnet50_trained() -> Network:
+def trained_classifier(name: str) -> Network:
     import timm
 
-    model = timm.create_model("resnet50.a1_in1k", pretrained=True)
+    model = timm.create_model(TRAINED_CLASSIFIERS[name], pretrained=True)
     return Network(model, {"image": torch.randn(1, 3, 224, 224)}, ["logits"])
 
 
@@ -207,7 +217,9 @@ def whisper_decoder() -> Network:
 
 def network(name: str) -> Network:
     trained = distilbert, minilm, sst2, gpt2, whisper_encoder, whisper_decoder
-    makers = {make.__name__: make for make in (*trained, dinov2_small, resnet50_trained)}
+    makers = {make.__name__: make for make in (*trained, dinov2_small)}
+    if name in TRAINED_CLASSIFIERS:
+        return trained_classifier(name)
     if name in DETECTORS:
         return detector(name)
     plain = name.removesuffix("_dynamic")

@@ -8,7 +8,7 @@ from time import process_time
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from roundel.analysis.peers import Run, open_peer
+from roundel.analysis.peers import Run, open_peer, openvino_run, turn_off_telemetry
 from roundel.formats.source import ModelFile
 from roundel.ir import Array
 
@@ -58,14 +58,6 @@ def _nncf(original: Path, path: Path, samples: Calibration, is_transformer: bool
     openvino.save_model(model, path, compress_to_fp16=False)
 
 
-def _open_openvino(path: Path) -> Run:
-    import openvino
-
-    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda *inputs: request.infer(inputs, share_inputs=True).to_tuple()
-
-
 _QUANTIZERS: dict[str, tuple[Callable[[Path, Path, Calibration, bool], None], str]] = {
     "onnxruntime": (_onnxruntime, ".onnx"),
     "OpenVINO": (_nncf, ".xml"),
@@ -74,9 +66,15 @@ RIVALS = tuple(_QUANTIZERS)
 
 
 def quantized_by(
-    rival: str, original: Path, samples: Calibration, *, is_transformer: bool
+    rival: str,
+    original: Path,
+    samples: Calibration,
+    *,
+    is_transformer: bool,
+    has_one_shape: bool = False,
 ) -> Quantized:
     """Returns the rival's model. It is kept beside the original, with the time that it took."""
+    turn_off_telemetry()
     quantize, suffix = _QUANTIZERS[rival]
     path = original.parent / rival / original.with_suffix(suffix).name
     if not (timing := path.with_suffix(".seconds")).exists():
@@ -85,7 +83,8 @@ def quantized_by(
         with redirect_stdout(None):
             quantize(original, path, samples, is_transformer)
         timing.write_text(f"{process_time() - start:.2f}")
-    run = (
-        _open_openvino(path) if suffix == ".xml" else open_peer(rival, ModelFile(path), samples[0])
-    )
+    if suffix == ".xml":
+        run = openvino_run(path, samples[0] if has_one_shape else ())
+    else:
+        run = open_peer(rival, ModelFile(path), samples[0])
     return Quantized(run, float(timing.read_text()))

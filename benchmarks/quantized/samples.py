@@ -15,6 +15,7 @@ from common.hub_resnet import DEVIATION, MEAN
 from common.language_texts import news, wikipedia
 from common.quantization_data import photos
 from PIL import Image, ImageDraw, ImageFont
+from shapes.models import DETECTORS, SCENES
 
 from roundel.ir import Array
 
@@ -120,7 +121,10 @@ def samples_for(name: str, corpus: Path, folder: Path) -> Samples:
         "whisper_encoder": _spoken,
         "ppocr_rec": partial(_from_texts, partial(wrap, width=22), _rendered_line, 200),
     }
-    path = folder / f"{name}.samples.npz"
+    if name in DETECTORS:
+        scenes = [[scene[None] / np.float32(255)] for scene in np.load(folder / SCENES)]
+        return Samples(scenes[:CALIBRATION_SAMPLES], scenes[CALIBRATION_SAMPLES:])
+    path = folder / f"{name if name in makers else 'photos'}.samples.npz"
     if not path.exists():
         made = makers.get(name, partial(_photos, corpus))()
         every = [*made.calibration, *made.held_out]

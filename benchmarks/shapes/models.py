@@ -25,6 +25,8 @@ FIXED = (
     "distilbert",
 )
 EXPORTER = Path(__file__).parents[1] / "peers" / "export_torch.py"
+#: These are trained together, and come with their scenes.
+DETECTORS, SCENES = ("yolov8_head", "yolov5_head"), "detector_scenes.npy"
 
 
 def model_path(name: str, folder: Path, peer_python: str | None) -> Path:
@@ -36,6 +38,10 @@ def model_path(name: str, folder: Path, peer_python: str | None) -> Path:
         sys.exit(f"there is no {path}; give --peer-python, so that PyTorch can export it")
     print(f"Making {path}", file=sys.stderr, flush=True)
     folder.mkdir(parents=True, exist_ok=True)
+    if name in DETECTORS:
+        script = EXPORTER.with_name("export_detectors.py")
+        subprocess.run([str(peer_python), script, folder], check=True, stdout=sys.stderr)
+        return path
     with TemporaryDirectory(dir=folder) as scratch:
         made = Path(scratch, path.name)
         if name in IN_WHEELS:

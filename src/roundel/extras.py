@@ -11,6 +11,7 @@ EXTRAS = {
         "ai_edge_litert": "ai-edge-litert>=2.4",
         "onert": "onert>=0.1",
         "onnxruntime": "onnxruntime>=1.20",
+        "openvino": "openvino>=2025",
     },
     "data": {
         "h5py": "h5py>=3.11",

@@ -180,7 +180,10 @@ def test_bench_profiles_each_layer(cli):
 
 @pytest.mark.parametrize(
     ("peer", "module"),
-    [("litert", "ai_edge_litert"), ("onert", "onert"), ("onnxruntime", "onnxruntime")],
+    [
+        ("litert", "ai_edge_litert"),
+        *((name, name) for name in ("onert", "onnxruntime", "openvino")),
+    ],
 )
 def test_bench_runs_the_same_model_in_a_peer(cli, peer, module):
     package(module)
@@ -196,6 +199,15 @@ def test_bench_runs_the_same_model_in_a_peer(cli, peer, module):
     assert (
         f"as fast as {peer}" in cli(f"bench difference.circle --against {peer} --seconds 0.05").out
     )
+
+
+def test_bench_keeps_openvino_from_loading_its_telemetry(cli):
+    package("openvino")
+    Path("openvino_telemetry.py").write_text("open('loaded', 'w')")
+    save_difference()
+    line = ["bench", "difference.circle", "--against", "openvino", "--seconds", "0.01"]
+    subprocess.run([sys.executable, "-m", "roundel", *line], check=True, capture_output=True)
+    assert not Path("loaded").exists()
 
 
 def test_a_missing_peer_names_its_extra(cli, monkeypatch):

@@ -18,12 +18,16 @@ from roundel.passes.legalization import for_litert
 Run = Callable[..., Sequence[Array]]
 
 
+def _as_tflite(file: ModelFile) -> bytes:
+    if file.dialect is Dialect.TFLITE:
+        return bytes(file.content)
+    return serialize(for_litert(file.model), Dialect.TFLITE)
+
+
 def _litert(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
     from ai_edge_litert.interpreter import Interpreter
 
-    as_is = file.dialect is Dialect.TFLITE
-    content = bytes(file.content) if as_is else serialize(for_litert(file.model), Dialect.TFLITE)
-    interpreter = Interpreter(model_content=content, num_threads=threads)
+    interpreter = Interpreter(model_content=_as_tflite(file), num_threads=threads)
     details = interpreter.get_input_details()
     for detail, array in zip(details, inputs, strict=True):
         if tuple(detail["shape"]) != array.shape:
@@ -78,11 +82,41 @@ def _onnxruntime(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))
 
 
-_PEERS = {"litert": _litert, "onert": _onert, "onnxruntime": _onnxruntime}
+def _openvino(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
+    if file.format == "onnx":
+        return openvino_run(Path(file.name), inputs, threads)
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "model.tflite")).write_bytes(_as_tflite(file))
+        return openvino_run(path, inputs, threads)
+
+
+def openvino_run(path: Path, inputs: Sequence[Array], threads: int = 1) -> Run:
+    """Opens a file in OpenVINO, which is fastest if it is given the shapes of the `inputs`."""
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    if inputs and model.is_dynamic():
+        model.reshape({number: list(array.shape) for number, array in enumerate(inputs)})
+    # It would otherwise round floats to 16 bits where the CPU has such arithmetic.
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda *arrays: request.infer(arrays, share_inputs=True).to_tuple()
+
+
+_PEERS = {"litert": _litert, "onert": _onert, "onnxruntime": _onnxruntime, "openvino": _openvino}
+
+
+def turn_off_telemetry() -> None:
+    """Keeps onnxruntime and OpenVINO from reporting to their makers, as both do once imported."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    # None makes the import fail, and OpenVINO then does without.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
 
 def open_peer(name: str, file: ModelFile, inputs: Sequence[Array], threads: int = 1) -> Run:
     """Returns a function like `Session.run`, which has already run once on the inputs."""
+    turn_off_telemetry()
     with _captured_stderr() as logged:
         try:
             run = _PEERS[name](file, inputs, threads)

@@ -28,6 +28,7 @@ class Peer(StrEnum):
     LITERT = "litert"
     ONERT = "onert"
     ONNXRUNTIME = "onnxruntime"
+    OPENVINO = "openvino"
 
 
 def bench(

@@ -1,0 +1,1 @@
+"""The zoo: current networks in float and int8, beside the fastest engines."""
