@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from roundel.ir import Array, DType
 from roundel.ir.dims import ceil_div, shape_hint
-from roundel.kernels.cortex_m.requantize import ChannelParams, RequantEmitter
+from roundel.kernels.cortex_m.requantize import AnyRequantEmitter, ChannelParams
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window, images_in_range
 from roundel.kernels.images.windowed import Windowed
@@ -43,7 +43,7 @@ class PlanarDepthwise(Windowed):
     Images are dense. The window's `band_rows` is how many output rows the plane serves.
     """
 
-    requant: RequantEmitter
+    requant: AnyRequantEmitter
     #: Each channel's packed bias, weights and requantization factors: [channel, word].
     params: View
     #: The input's zero point.
@@ -82,6 +82,16 @@ class PlanarDepthwise(Windowed):
     def filter_routine(self) -> Routine:
         """Returns the routine that takes the plane, `params`, the output and a row count."""
         raise NotImplementedError
+
+    @property
+    def element_bytes(self) -> int:
+        """The size of an input and of an output, which are both int8 or both int16."""
+        return self.window.image.element.bytes
+
+    @property
+    def size_suffix(self) -> str:
+        """The letter for that size in the mnemonics of loads and stores."""
+        return "b" if self.element_bytes == 1 else "h"
 
     @property
     def padded_width(self) -> int:

@@ -24,7 +24,12 @@ from roundel.kernels.cortex_m.im2col import (
     pixels_in_tile,
     two_filters_to_a_byte,
 )
-from roundel.kernels.cortex_m.requantize import SMALL_SUM, ChannelParams, RequantEmitter, as_words
+from roundel.kernels.cortex_m.requantize import (
+    SMALL_SUM,
+    AnyRequantEmitter,
+    ChannelParams,
+    as_words,
+)
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
@@ -68,7 +73,7 @@ class _Tile(NamedTuple):
     paired: bool
     is_int4: bool
     is_per_tensor: bool
-    requant: RequantEmitter
+    requant: AnyRequantEmitter
 
     @property
     def filters(self) -> int:

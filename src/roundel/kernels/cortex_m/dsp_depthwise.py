@@ -100,6 +100,7 @@ class DspDepthwise(PlanarDepthwise):
     def copy_routine(self) -> Routine:
         a = Assembler("widen", "Copies one channel to a plane.", "plane", "image", "rows")
         *_, width, depth = shape_hint(self.window.image.shape)
+        pixel_bytes = depth * self.element_bytes
         plane, image = Cursor(a, R[0], range(4096)), Cursor(a, R[1], range(4096))
         with a.repeat(R[2]):
             for columns in a.pieces(width, _UNROLLED_COPIES, R[3]):
@@ -107,10 +108,10 @@ class DspDepthwise(PlanarDepthwise):
                 for first in range(0, columns, 2):
                     held = dict(zip(range(first, columns), (R[12], LR), strict=False))
                     for column, register in held.items():
-                        a("ldrsb", register, image.near(column * depth))
+                        a(f"ldrs{self.size_suffix}", register, image.near(column * pixel_bytes))
                     for column, register in held.items():
                         a("strh", register, plane.near(2 * column))
-                image.next_origin(columns * depth)
+                image.next_origin(columns * pixel_bytes)
                 plane.next_origin(2 * columns)
             plane.next_origin(2 * (self._pitch - width))
         return a.finish()
@@ -135,7 +136,7 @@ class DspDepthwise(PlanarDepthwise):
             a("blo", top)
             a("pop", saved)
             a.offset(R[0], R[0], 2 * columns * column_axis.stride)
-            a.offset(R[2], R[2], columns * channels)
+            a.offset(R[2], R[2], columns * channels * self.element_bytes)
         return a.finish()
 
     def _tile(
@@ -173,8 +174,9 @@ class DspDepthwise(PlanarDepthwise):
         for accumulator in accumulators:
             self.requant.on_scalar(a, accumulator, spare[:3], spare[3])
         for column, accumulator in enumerate(accumulators):
-            a("strb", accumulator, results.near(column * require_static(output.shape[3])))
-        results.next_origin(require_static(output.strides[1]))
+            place = column * require_static(output.shape[3]) * self.element_bytes
+            a(f"str{self.size_suffix}", accumulator, results.near(place))
+        results.next_origin(require_static(output.strides[1]) * self.element_bytes)
 
 
 def _load(a: Assembler, registers: Sequence[Register], base: Register, offset: int) -> None:

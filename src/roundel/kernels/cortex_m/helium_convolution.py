@@ -19,7 +19,7 @@ from roundel.kernels.cortex_m.im2col import (
     pixels_in_tile,
     two_filters_to_a_byte,
 )
-from roundel.kernels.cortex_m.requantize import ChannelParams, RequantEmitter, as_words
+from roundel.kernels.cortex_m.requantize import AnyRequantEmitter, ChannelParams, as_words
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
@@ -141,7 +141,7 @@ class _Requantize(NamedTuple):
     block: int
     channels: int
     is_per_tensor: bool
-    requant: RequantEmitter
+    requant: AnyRequantEmitter
 
     def routine(self) -> Routine:
         purpose = "Adds the biases to the accumulators, and requantizes them to int8."

@@ -6,10 +6,11 @@ is stored transposed, with each column's rows contiguous, and once for each phas
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
-from roundel.ir import Array, DType
+from roundel.ir import Array
 from roundel.ir.dims import shape_hint
 from roundel.kernels.copy import copy_run
 from roundel.kernels.cortex_m.channel_planes import PlanarDepthwise, RowGroup
@@ -50,47 +51,51 @@ class HeliumDepthwise(PlanarDepthwise):
     def plane_for(self, rows: int) -> View:
         row_axis = self.window.row_axis
         slots = rows + (row_axis.span - 1) // row_axis.stride
-        return View.scratch(DType.INT8, (len(self._remainders), self.padded_width, slots))
+        return View.scratch(
+            self.window.image.dtype, (len(self._remainders), self.padded_width, slots)
+        )
 
     def _place(self, row: int, column: int) -> int:
+        """Returns the offset in bytes, within the plane, of a pixel of the padded image."""
         slot, remainder = divmod(row, self.window.row_axis.stride)
-        return require_static(
-            self.plane.offset_of([self._remainders.index(remainder), column, slot])
-        )
+        offset = self.plane.offset_of([self._remainders.index(remainder), column, slot])
+        return require_static(offset) * self.element_bytes
 
     def row_groups(self) -> Sequence[RowGroup]:
         stride, left = self.window.row_axis.stride, self.window.padding.left
-        return [RowGroup(row, stride, self._place(row, left), 1) for row in self._remainders]
+        return [
+            RowGroup(row, stride, self._place(row, left) // self.element_bytes, 1)
+            for row in self._remainders
+        ]
 
     def clear(self, builder: KernelBuilder) -> None:
         if not self.window.padding.is_empty:
             fill = builder.pointer(self.fill).load()
-            copy_run(builder, builder.pointer(self.plane), fill, self.plane.size_in_bytes)
+            copy_run(builder, builder.pointer(self.plane), fill, prod(shape_hint(self.plane.shape)))
 
     def copy_routine(self) -> Routine:
         a = Assembler("transpose", "Copies one channel to a plane.", "plane", "image", "rows")
         *_, width, depth = shape_hint(self.window.image.shape)
-        step, pitch = (
-            self.window.row_axis.stride * width * depth,
-            require_static(self.plane.strides[1]),
-        )
+        pixel_bytes, pitch = depth * self.element_bytes, self._place(0, 1)
+        step = self.window.row_axis.stride * width * pixel_bytes
         plane = Cursor(a, R[0], _REACH)
         _lane_offsets(a, Q[1], step)
         with a.tail_predicated_loop(R[2]):
             for columns in a.pieces(width, _UNROLLED_COPIES, R[3]):
                 for column in range(columns):
-                    a("vldrb.s32", Q[0], Address(R[1], Q[1]))
-                    a.offset(R[1], R[1], depth)
-                    a("vstrb.32", Q[0], plane.at(column * pitch))
+                    a(f"vldr{self.size_suffix}.s32", Q[0], Address(R[1], Q[1]))
+                    a.offset(R[1], R[1], pixel_bytes)
+                    a(f"vstr{self.size_suffix}.32", Q[0], plane.at(column * pitch))
                 plane.next_origin(columns * pitch)
-            plane.next_origin(_LANES - width * pitch)
-            a.offset(R[1], R[1], _LANES * step - width * depth)
+            plane.next_origin(_LANES * self.element_bytes - width * pitch)
+            a.offset(R[1], R[1], _LANES * step - width * pixel_bytes)
         return a.finish()
 
     def filter_routine(self) -> Routine:
         a = Assembler("filter", "One channel's rows.", "plane", "params", "output", "rows")
         *_, width, channels = shape_hint(self.epilogue.output.shape)
-        _lane_offsets(a, _ROW_OFFSETS, width * channels)
+        pixel_bytes = channels * self.element_bytes
+        _lane_offsets(a, _ROW_OFFSETS, width * pixel_bytes)
         a.load_words([_BIAS, *_FACTORS], R[1])
         saved = frozenset((R[0], R[2], R[3], R[12]))
         for columns in a.pieces(width, len(_ACCUMULATORS), R[12]):
@@ -99,7 +104,7 @@ class HeliumDepthwise(PlanarDepthwise):
                 self._tile(a, _ACCUMULATORS[:columns])
             a("pop", saved)
             a.offset(R[0], R[0], self._place(0, columns * self.window.column_axis.stride))
-            a.offset(R[2], R[2], columns * channels)
+            a.offset(R[2], R[2], columns * pixel_bytes)
         return a.finish()
 
     def _tile(self, a: Assembler, accumulators: Sequence[Register]) -> None:
@@ -118,21 +123,21 @@ class HeliumDepthwise(PlanarDepthwise):
                         uses.setdefault(input_column, []).append((accumulator, weight))
                 for input_column in sorted(uses):
                     a(
-                        "vldrb.s32",
+                        f"vldr{self.size_suffix}.s32",
                         _SPARE,
                         plane.at(self._place(row * row_axis.dilation, input_column)),
                     )
                     for accumulator, weight in uses[input_column]:
                         a("vmla.s32", accumulator, _SPARE, weight)
-        plane.next_origin(_LANES)
+        plane.next_origin(_LANES * self.element_bytes)
 
         *_, width, channels = shape_hint(self.epilogue.output.shape)
-        results = Cursor(a, R[2], _REACH)
+        results, pixel_bytes = Cursor(a, R[2], _REACH), channels * self.element_bytes
         for column, accumulator in enumerate(accumulators):
             self.requant.on_vector(a, accumulator, _FACTORS, _SPARE)
-            results.go(column * channels)
-            a("vstrb.32", accumulator, Address(R[2], _ROW_OFFSETS))
-        results.next_origin(_LANES * width * channels)
+            results.go(column * pixel_bytes)
+            a(f"vstr{self.size_suffix}.32", accumulator, Address(R[2], _ROW_OFFSETS))
+        results.next_origin(_LANES * width * pixel_bytes)
 
 
 def _lane_offsets(a: Assembler, vector: Register, step: int) -> None:

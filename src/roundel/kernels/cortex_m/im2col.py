@@ -3,12 +3,13 @@
 Only one tile's patches exist at a time, so the scratch is small. A 1×1 layer needs no copy.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
-from roundel.ir import Array, Dim, DType
+from roundel.ir import Array, Dim
 from roundel.ir.dims import shape_hint, size_hint
 from roundel.ir.encodings import pack_nibbles
 from roundel.kernels.images.window import Window
@@ -16,7 +17,7 @@ from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View, require_static
-from roundel.lang import Index, Pointer, maximum, minimum
+from roundel.lang import I8, Index, Pointer, maximum, minimum
 from roundel.ops.core.shapes import WindowAxis
 
 _MAX_PIXELS = 3
@@ -46,7 +47,7 @@ def patch_scratch(window: Window, depth: int) -> View | None:
     as_stored = all((axis.taps, axis.stride) == (1, 1) for axis in axes)
     if as_stored and window.padding.is_empty and window.image.shape[-1] == depth:
         return None
-    return View.scratch(DType.INT8, (pixels_in_tile(window), depth))
+    return View.scratch(window.image.dtype, (pixels_in_tile(window), depth))
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,9 @@ class Im2colConvolution(Windowed):
     Images are dense. Tiles run on from row to row, and the last one backs up to stay whole.
     """
 
-    #: The im2col buffer: [pixel, the window's bytes and then padding].
+    #: The im2col buffer: [pixel, the window's elements and then padding].
     patches: View | None
-    #: The input's zero point.
+    #: The input's zero point, as the byte that padding is filled with.
     fill: View
 
     @property
@@ -81,11 +82,20 @@ class Im2colConvolution(Windowed):
         return (rows * self._width + -rows * self._width % self.pixels) / self._width
 
     def emit(self, builder: KernelBuilder) -> None:
-        image, output = self.window.image, self.epilogue.output
-        shape = shape_hint(output.shape[:-1])
+        output = self.epilogue.output
+        for first, patches in self.tiles(builder, builder.start, builder.stop):
+            self.multiply(
+                builder, patches, builder.pointer(output) + first * require_static(output.shape[-1])
+            )
+
+    def tiles(
+        self, builder: KernelBuilder, start: Index, stop: Index
+    ) -> Iterator[tuple[Index, Pointer]]:
+        """Yields, inside a loop over a range of rows, each tile's first pixel and its patches."""
+        image, shape = self.window.image, shape_hint(self.epilogue.output.shape[:-1])
         per_row = prod(shape) // require_static(self.rows)
-        end = builder.stop * per_row
-        with builder.loop(builder.start * per_row, end, self.pixels) as wanted:
+        end = stop * per_row
+        with builder.loop(start * per_row, end, self.pixels) as wanted:
             first = minimum(wanted, end - self.pixels) if per_row % self.pixels else wanted
             if self.patches is None:
                 patches = builder.pointer(image) + first * require_static(image.shape[-1])
@@ -94,9 +104,7 @@ class Im2colConvolution(Windowed):
                 with builder.loop(0, self.pixels) as pixel:
                     patch = builder.pointer(self.patches, [pixel])
                     self._gather(builder, patch, builder.unravel(first + pixel, shape))
-            self.multiply(
-                builder, patches, builder.pointer(output) + first * require_static(output.shape[-1])
-            )
+            yield first, patches
 
     def multiply(self, builder: KernelBuilder, patches: Pointer, output: Pointer) -> None:
         raise NotImplementedError
@@ -125,7 +133,8 @@ class Im2colConvolution(Windowed):
         runs = 1 if window.column_axis.dilation == 1 else window.column_axis.taps
         length = window.column_axis.taps * depth // runs
         source = builder.pointer(window.image, corner)
-        together = max(_UNROLLED_COPIES // len(_pieces(builder, length)), 1) if runs == 1 else 1
+        copies = len(_pieces(builder, length * source.element.bytes))
+        together = max(_UNROLLED_COPIES // copies, 1) if runs == 1 else 1
         for first, count in builder.sweep(0, window.row_axis.taps, together):
             with builder.loop(0, runs) as run:
                 into = patch + (first * runs + run) * length
@@ -138,12 +147,11 @@ class Im2colConvolution(Windowed):
         assert self.patches is not None
         *batch, top, left = corner
         height, width, depth = shape_hint(window.image.shape[-3:])
-        unit = _pieces(builder, require_static(self.patches.shape[1]))[0][1]
+        patch_bytes = self.patches.at(0).size_in_bytes
+        unit = _pieces(builder, patch_bytes)[0][1]
         fill = builder.pointer(self.fill).load().splat(unit)
-        for start, span in builder.sweep(
-            0, require_static(self.patches.shape[1]), unit * _UNROLLED_COPIES
-        ):
-            into = patch + start
+        for start, span in builder.sweep(0, patch_bytes, unit * _UNROLLED_COPIES):
+            into = patch.to(I8) + start
             for offset in range(0, span, unit):
                 (into + offset).store(fill)
         rows, columns = (
@@ -172,6 +180,7 @@ def _pieces(builder: KernelBuilder, length: int) -> list[tuple[int, int]]:
 
 
 def _copy(builder: KernelBuilder, destination: Pointer, source: Pointer, length: int) -> None:
+    destination, source, length = destination.to(I8), source.to(I8), length * source.element.bytes
     for start, span in builder.sweep(0, length, _pieces(builder, length)[0][1] * _UNROLLED_COPIES):
         into, origin = destination + start, source + start
         for offset, size in _pieces(builder, span):

@@ -2,18 +2,18 @@
 
 The first rounding is a high multiply. The second is a plain shift, after adding half of its divisor
 and, since ties go away from zero, subtracting one from a negative number. The zero point is folded
-into the same addend.
+into the same addend. A 16x8 layer rounds only once, so the high multiply is all that it needs.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from roundel.ir import Array, DType
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.view import View
-from roundel.lang import I8
+from roundel.lang import I8, I16
 from roundel.lang.assembly import Assembler, Condition, Register, Shifted
 
 #: Shifted further, a zero point would not fit in the addend.
@@ -78,6 +78,42 @@ def _splat(a: Assembler, vector: Register, byte: int) -> None:
     a(*(("vmov.i32", vector, byte) if byte >= 0 else ("vmvn.i32", vector, ~byte)))
 
 
+class Int16RequantEmitter(NamedTuple):
+    """Emits a 16x8 layer's requantization. Its factors are a Q0.31 multiplier and the bounds."""
+
+    bounds: tuple[int, int]
+
+    def on_scalar(
+        self, a: Assembler, doubled: Register, factors: Sequence[Register], spare: Register
+    ) -> None:
+        x = doubled
+        a("smmulr", x, x, factors[0])
+        if self.bounds == I16.limits:
+            a("ssat", x, 16, x)
+        elif self.bounds == (0, I16.limits[1]):
+            a("usat", x, 15, x)
+        else:
+            for bound, beyond in zip(factors[1:], ("lt", "gt"), strict=True):
+                a("cmp", x, bound)
+                a("it", Condition(beyond))
+                a(f"mov{beyond}", x, bound)
+
+    def on_vector(
+        self, a: Assembler, x: Register, factors: Sequence[Register], spare: Register
+    ) -> None:
+        """Leaves the results in the lower halves of the lanes. The factors are core registers."""
+        a("vqrdmulh.s32", x, x, factors[0])
+        ends = zip(self.bounds, I16.limits, factors[1:], ("vmax", "vmin"), strict=True)
+        for bound, limit, factor, keep in ends:
+            if bound != limit:
+                a("vdup.32", spare, factor)
+                a(f"{keep}.s32", x, x, spare)
+        a("vqmovnb.s32", x, x)
+
+
+AnyRequantEmitter: TypeAlias = RequantEmitter | Int16RequantEmitter
+
+
 class ChannelParams(NamedTuple):
     """A layer's weights, biases and requantization factors, each indexed by output channel."""
 
@@ -88,7 +124,7 @@ class ChannelParams(NamedTuple):
     factors: Array
     #: The greatest magnitude that any accumulator can reach.
     accumulator_bound: int
-    requant: RequantEmitter
+    requant: AnyRequantEmitter
     #: Whether the weights fit four bits, and should stay packed.
     is_int4: bool
 
@@ -139,6 +175,8 @@ class ChannelParams(NamedTuple):
     @property
     def vector_factors(self) -> Array:
         """The factors with left shifts in place of right shifts, as Helium takes them."""
+        if isinstance(self.requant, Int16RequantEmitter):
+            return self.factors
         top = 0 if self.requant.late_zero_point else _TOP_BYTE
         return np.asarray(self.factors * [1, 1, -1] + [0, 0, top])
 
