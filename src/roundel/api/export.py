@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from roundel import ir
+from roundel import __version__, ir
 from roundel.api.model import AnyModel, as_path, source_of
 from roundel.compiler.program import Port
 from roundel.errors import InputError, OptionError, VerificationError
@@ -67,8 +67,10 @@ def export(
     `train` exports a training step instead, and may hold settings of `roundel.train`.
     """
     from roundel.firmware.code import generate, target_named
-    from roundel.firmware.folder import inspect_folder, write_folder
+    from roundel.firmware.folder import check_folder, write_folder
     from roundel.firmware.library import shared_library
+    from roundel.firmware.plan import Provenance
+    from roundel.firmware.provenance import model_hash
     from roundel.firmware.report import report
     from roundel.firmware.text import checked_name, name_from
     from roundel.firmware.verify import compare
@@ -93,11 +95,18 @@ def export(
     if name is None:
         path = source.name if isinstance(source, ModelFile) and not source.is_in_memory else "model"
         name = name_from(Path(path).stem)
-    existing = inspect_folder(destination, checked_name(name), with_blob=bool(blob))
+    check_folder(destination, [f"{checked_name(name)}.c", f"{name}.h"])
     toolchain = native_toolchain(export_target, compiler) if shared else None
     rig = VerificationRig.of(export_target, compiler, flags) if verifies else None
     parsed = source.model if isinstance(source, ModelFile) else source
-    build = partial(generate, target=export_target, name=name, ram=ram_budget, blob=bool(blob))
+    build = partial(
+        generate,
+        target=export_target,
+        name=name,
+        ram=ram_budget,
+        blob=bool(blob),
+        provenance=Provenance(__version__, model_hash(source)),
+    )
     step = None
     samples: Sequence[Sequence[Array]] = []
     if train or isinstance(train, Mapping):
@@ -114,9 +123,8 @@ def export(
     else:
         shapes, samples = _shapes_and_samples(parsed, signature, input_shapes, data)
         code = build(parsed, signature=signature, input_shapes=shapes)
-    files = {file: content for file, content in code.files.items() if file not in existing.kept}
-    files |= shared_library(code, toolchain, flags) if toolchain else {}
-    write_folder(destination, files)
+    library = shared_library(code, toolchain, flags) if toolchain else {}
+    written = write_folder(destination, code.files | library)
     verification = None
     if rig:
         job = VerificationJob(code, samples or code.random_samples())
@@ -134,9 +142,11 @@ def export(
                 f"nothing was verified, since the model refuses every sample{reason}",
                 remedy="give inputs that the model takes, with --data",
             )
-    notes = [*code.notes, *existing.notes(code.blob), *(() if step else code.advice())]
-    written = [str(destination / file) for file in files]
-    result = report(code, rig, verification) | {"files": written, "notes": notes}
+    notes = [*code.notes, *written.notes, *(() if step else code.advice())]
+    result = report(code, rig, verification) | {
+        "files": list(map(str, written.files)),
+        "notes": notes,
+    }
     if step:
         runs = verification.runs if verification else []
         result["losses"] = [float(run.outputs[0].sum()) for run in runs if not run.status]

@@ -9,7 +9,7 @@ from roundel.errors import UnsupportedError
 from roundel.firmware.bounded import with_padded_nms
 from roundel.firmware.graph import static_graph
 from roundel.firmware.header import print_header
-from roundel.firmware.plan import ExportPlan
+from roundel.firmware.plan import UNKNOWN_PROVENANCE, ExportPlan, Provenance
 from roundel.firmware.project import print_cmake, print_example
 from roundel.firmware.source import print_source
 from roundel.firmware.verify.samples import random_samples
@@ -85,6 +85,7 @@ def generate(
     input_shapes: Sequence[Shape] | None = None,
     about: Sequence[str] = (),
     variables: Mapping[str, str] | None = None,
+    provenance: Provenance = UNKNOWN_PROVENANCE,
 ) -> ExportedCode:
     """Compiles the model and prints its files.
 
@@ -98,7 +99,7 @@ def generate(
     static, guards, notes = static_graph(graph, shapes)
     notes += [*padded, *about]
     program = compile_static(static, target, ram=ram, any_weights=blob)
-    plan = ExportPlan(name, target, program, blob, guards)
+    plan = ExportPlan(name, target, program, blob, guards, provenance=provenance)
     if max(sizes := (plan.constant_bytes, plan.ram_bytes)) > _MAX_BYTES:
         raise UnsupportedError(
             "cannot export a model with {:,} bytes of constants and {:,} of RAM: ".format(*sizes)

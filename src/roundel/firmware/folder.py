@@ -1,64 +1,105 @@
-"""Writes an export's files atomically, and never overwrites a file that the user wrote."""
+"""Writes an export's files atomically, and never loses what the user wrote or edited.
 
-from collections.abc import Iterator, Mapping
+Sources must match the model, so an edited one is replaced, and kept under another name. Examples
+and build files are the user's to adapt, so an edited one stays.
+"""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from itertools import count
+from os.path import lexists
 from pathlib import Path
 from typing import NamedTuple
 
 from roundel.errors import FileError
 from roundel.files import failing_as, reading, write_files
-from roundel.firmware.blob import MAGIC, identity_of
+from roundel.firmware import blob
 from roundel.firmware.text import MARK, is_sealed
 
-#: Optional files. If the project has its own, those are kept.
-_EXTRAS = ("main.c", "CMakeLists.txt")
+#: What the start of an export's own file holds, by the file's suffix.
+_MARKS = {".c": MARK.encode(), ".h": MARK.encode(), ".weights": blob.MAGIC, ".image": b"RNDI"}
+_HEAD_BYTES = 400
 #: This exceeds the size of main.c for a model with thousands of outputs.
 _MOST_EXTRA_BYTES = 1 << 20
+#: An editor or Git may change the ends of lines, or add a byte order mark.
+_NOT_CHECKSUMMED = b"\r\n\xef\xbb\xbf"
 
 
-class ExistingFiles(NamedTuple):
-    """What an export finds already in its folder."""
-
-    #: The extras that the user has written or edited.
-    kept: list[str]
-    #: The identity hash of an earlier export's blob.
-    identity: bytes | None
-
-    def notes(self, blob: bytes | None) -> Iterator[str]:
-        for file in self.kept:
-            yield f"{file} was there already, and is left as it is."
-        if blob and self.identity not in (None, identity_of(blob)):
-            yield "The code has changed, so firmware from the earlier export will refuse this blob."
+class Written(NamedTuple):
+    files: list[Path]
+    notes: list[str]
 
 
-def inspect_folder(folder: Path, name: str, *, with_blob: bool) -> ExistingFiles:
-    """Inspects the folder, and raises if the export would overwrite a file of the user's."""
-    sources, blob = (f"{name}.c", f"{name}.h"), f"{name}.weights"
+def check_folder(folder: Path, files: Iterable[str]) -> None:
+    """Raises if one of these files of an export would overwrite one that the user wrote."""
     with failing_as(f"cannot write to {folder}"):
         if folder.exists() and not folder.is_dir():
             raise FileError(f"cannot write to {folder}: it is not a folder")
-        heads = {
-            file: _head(folder / file, _MOST_EXTRA_BYTES if file in _EXTRAS else 400)
-            for file in (*sources, blob, *_EXTRAS)
-            if (folder / file).exists()
-        }
-    marks = dict.fromkeys(sources, MARK.encode()) | ({blob: MAGIC} if with_blob else {})
-    for file, mark in marks.items():
-        if heads.get(file) and mark not in b" ".join(heads[file].split()):
-            raise FileError(
-                f"{folder / file} exists, and roundel export did not write it",
-                remedy="choose another folder, or another name with --name",
-            )
-    extras = {file: heads[file].decode(errors="replace") for file in _EXTRAS if file in heads}
-    kept = [file for file, text in extras.items() if not is_sealed(text)]
-    return ExistingFiles(kept, identity_of(heads[blob]) if heads.get(blob) else None)
+        for path in (folder / file for file in files):
+            head = b" ".join(_read(path, _HEAD_BYTES).split())
+            if head and _MARKS.get(path.suffix, b"") not in head:
+                raise FileError(
+                    f"{path} exists, and roundel export did not write it",
+                    remedy="choose another folder, or another name with --name",
+                )
 
 
-def _head(path: Path, size: int) -> bytes:
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> Written:
+    """Writes the files. Those that come sealed are not written over an edited one."""
+    extras = [file for file, content in files.items() if _is_unedited_extra(content)]
+    check_folder(folder, (file for file in files if file not in extras))
+    contents: dict[str, list[bytes]] = {}
+    notes = []
+    with failing_as(f"cannot write to {folder}"):
+        for file, content in files.items():
+            path = folder / file
+            if file in extras:
+                if path.exists() and not _is_unedited_extra(_read(path, _MOST_EXTRA_BYTES)):
+                    notes.append(f"{file} was there already, and is left as it is.")
+                else:
+                    contents[file] = [content]
+            elif path.suffix in (".c", ".h"):
+                contents[file] = [content, _checksum_line(content)]
+                if (old := _read(path)) and not _is_unedited_source(old):
+                    contents[backup := _backup_name(folder, file)] = [old]
+                    notes.append(f"{file} may have been edited, so the old one is now {backup}.")
+            else:
+                contents[file] = [content]
+                if path.suffix == ".weights" and _is_other_blob(path, content):
+                    notes.append(
+                        "The code has changed, so firmware from the earlier export will refuse "
+                        "this blob."
+                    )
+    write_files(folder, contents)
+    return Written([folder / file for file in contents], notes)
+
+
+def _read(path: Path, size: int = -1) -> bytes:
     if not path.is_file():
         return b""
     with reading(path) as file:
         return file.read(size)
 
 
-def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    write_files(folder, {name: [content] for name, content in files.items()})
+def _is_unedited_extra(content: bytes) -> bool:
+    return len(content) <= _MOST_EXTRA_BYTES and is_sealed(content.decode(errors="replace"))
+
+
+def _checksum_line(source: bytes) -> bytes:
+    checksum = zlib.crc32(source.translate(None, _NOT_CHECKSUMMED))
+    return b"\n/* An export keeps a copy if this checksum shows an edit: %08x */\n" % checksum
+
+
+def _is_unedited_source(content: bytes) -> bool:
+    source, _, last = content.rstrip().rpartition(b"\n")
+    return last == _checksum_line(source).strip()
+
+
+def _backup_name(folder: Path, file: str) -> str:
+    names = (f"{file}.edited{number if number > 1 else ''}" for number in count(1))
+    return next(name for name in names if not lexists(folder / name))
+
+
+def _is_other_blob(path: Path, content: bytes) -> bool:
+    old = _read(path, _HEAD_BYTES)
+    return bool(old) and blob.identity_of(old) != blob.identity_of(content)

@@ -4,8 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from roundel.errors import shortened
 from roundel.firmware.blob import BlobLayout, quantized_slots
+from roundel.firmware.conversions import print_conversions
 from roundel.firmware.plan import ALIGNMENT, ArenaPort, ExportPlan, Status
-from roundel.firmware.text import MARK, c_type, comment
+from roundel.firmware.provenance import banner, print_provenance
+from roundel.firmware.sections import print_placements
+from roundel.firmware.text import c_type, comment
 from roundel.ir import DType
 from roundel.lang.c.prelude import float_literal
 
@@ -39,15 +42,18 @@ def prototypes(plan: ExportPlan) -> dict[str, str]:
 def print_header(plan: ExportPlan, notes: Sequence[str], variables: Mapping[str, str]) -> str:
     guard = f"ROUNDEL_{plan.macro}_H"
     sections = [
-        comment(f"The model {plan.name}, for {plan.target.isa.name}. {MARK}", *notes),
+        banner(plan, *notes),
         f"#ifndef {guard}\n#define {guard}",
         "#include <stddef.h>\n#include <stdint.h>",
         '#ifdef __cplusplus\nextern "C" {\n#endif',
+        print_provenance(plan),
+        print_placements(plan),
         *_memory(plan),
         *(_slot(plan, slot) for slot in (*plan.inputs, *plan.outputs)),
         *_variables(plan, variables),
         "\n".join(_statuses(plan)),
         *_functions(plan),
+        *print_conversions(plan),
         "#ifdef __cplusplus\n}\n#endif",
         "#endif\n",
     ]
@@ -59,7 +65,7 @@ def _memory(plan: ExportPlan) -> Iterator[str]:
     arena = comment(
         "The arena holds the inputs, the outputs and all scratch. It keeps nothing from one run "
         "to the next, so models that run one at a time may share one. Declare it as",
-        f"{macro}_ALIGNED static unsigned char arena[{macro}_ARENA_BYTES];",
+        f"{macro}_ALIGNED {macro}_PLACE_ARENA static unsigned char arena[{macro}_ARENA_BYTES];",
     )
     yield f"""{arena}
 #define {macro}_ARENA_BYTES {plan.arena_bytes}

@@ -69,6 +69,16 @@ class StateVariable(NamedTuple):
     initial: CConstant
 
 
+class Provenance(NamedTuple):
+    """The release of Roundel and the model that an export comes from."""
+
+    release: str
+    model_hash: str
+
+
+UNKNOWN_PROVENANCE = Provenance("unknown", "unknown")
+
+
 @dataclass(frozen=True)
 class ExportPlan:
     """The static program and the locations of its buffers, from which every file is printed."""
@@ -80,6 +90,7 @@ class ExportPlan:
     has_blob: bool
     #: One for each of the program's last outputs.
     guards: Sequence[OperandGuard] = ()
+    provenance: Provenance = UNKNOWN_PROVENANCE
 
     @property
     def macro(self) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from roundel.firmware.plan import ExportPlan
+from roundel.firmware.sections import placement
 from roundel.firmware.text import comment, sealed
 
 #: GCC's first scheduling pass spills a tile's accumulators; Clang's unrolling only adds flash.
@@ -18,7 +19,8 @@ def print_example(plan: ExportPlan) -> str:
     if plan.has_blob:
         memory.append("weights")
     buffers = [
-        f"{macro}_ALIGNED static unsigned char {part.replace('weights', 'blob')}"
+        f"{macro}_ALIGNED {placement(plan, 'ARENA')} "
+        f"static unsigned char {part.replace('weights', 'blob')}"
         f"[{macro}_{part.upper()}_BYTES];"
         for part in memory
     ]

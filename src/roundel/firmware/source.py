@@ -12,7 +12,9 @@ from roundel.firmware.blob import BlobLayout
 from roundel.firmware.entry import MACROS, EntryPrinter, stored_type
 from roundel.firmware.identity import code_identity
 from roundel.firmware.plan import CConstant, ExportPlan, calls_in
-from roundel.firmware.text import MARK, comment
+from roundel.firmware.provenance import banner
+from roundel.firmware.sections import placement
+from roundel.firmware.text import comment
 from roundel.lang.c.floats import NO_UNSAFE_MATH
 from roundel.lang.c.prelude import Prelude
 from roundel.lang.print_c import Unit
@@ -59,11 +61,11 @@ def print_source(plan: ExportPlan) -> CSource:
         used = set(re.findall(r"\w+", "".join(functions)))
         constants = [_array(plan, c, unit.prelude) for c in plan.arrays if c.name in used]
     sections = [
-        comment(f"The model {plan.name}, for {plan.target.isa.name}. {MARK}") + "\n",
+        banner(plan) + "\n",
         *_requirements(plan),
         NO_UNSAFE_MATH if unit.prelude.has_floats else "",
-        str(unit.prelude),
         f'#include "{plan.name}.h"\n',
+        str(unit.prelude),
         *kernels,
         *constants,
         MACROS,
@@ -79,9 +81,11 @@ def _print_code(
 ) -> tuple[Unit, list[str]]:
     """Returns the printed kernels, and the public functions that call them."""
     used = [plan.static.program.kernels[name] for name in kernels]
-    unit = Unit(used, _read_only(plan), plan.target.isa.features, canonical=canonical)
+    place = "" if canonical else f"{placement(plan, 'KERNELS')}\n"
+    features = plan.target.isa.features
+    unit = Unit(used, _read_only(plan), features, canonical=canonical, attributes=place)
     entry = EntryPrinter(plan, unit)
-    functions = [entry.run(), *([entry.reset()] if plan.state else [])]
+    functions = [place + entry.run(), *([entry.reset()] if plan.state else [])]
     if plan.has_blob:
         unit.prelude.library("memcpy")
     return unit, functions
@@ -143,7 +147,8 @@ def _array(plan: ExportPlan, constant: CConstant, prelude: Prelude) -> str:
         ", ".join(entries[first : first + per_row]) for first in range(0, len(entries), per_row)
     )
     origin = f"{comment(repr(shortened(constant.origin, 80)))}\n" if constant.origin else ""
-    head = f"static const {prelude.type(type)} {constant.name}[{len(entries)}]"
+    place = placement(plan, "WEIGHTS")
+    head = f"{place} static const {prelude.type(type)} {constant.name}[{len(entries)}]"
     body = ",\n    ".join(rows)
     gap = "\n    " if len(body) > 30 else ""
     return f"{origin}{head} ALIGNED({plan.target.options.alignment}) = {{{gap}{body}}};\n"

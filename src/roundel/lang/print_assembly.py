@@ -41,7 +41,7 @@ NAKED_MACRO = """\
 _NAMES = {Register("r", 13): "sp", Register("r", 14): "lr", Register("r", 15): "pc"}
 
 
-def print_routine(routine: Routine, name: str, types: list[str]) -> str:
+def print_routine(routine: Routine, name: str, types: list[str], attributes: str = "") -> str:
     """Returns the routine's definition. `types` are the C types of its parameters."""
     parameters = ",\n    ".join(
         f"__attribute__((unused)) {type} {parameter}".replace("* ", "*")
@@ -50,7 +50,7 @@ def print_routine(routine: Routine, name: str, types: list[str]) -> str:
     lines = "\n".join(f'    "{_line(line)}\\n"' for line in routine.lines)
     return (
         f"\n/* {routine.purpose} */\n"
-        f"NAKED static void {name}(\n    {parameters}) {{\n"
+        f"{attributes}NAKED static void {name}(\n    {parameters}) {{\n"
         f"  __asm__ volatile(\n{lines});\n}}"
     )
 

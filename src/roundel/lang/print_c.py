@@ -52,7 +52,8 @@ class Unit:
 
     `read_only` gives, for a function, the parameters that only ever point to constants. The
     `canonical` form is for hashing: it has no barriers against fusing floats, and it inlines no
-    operand, since that choice depends on the length of names.
+    operand, since that choice depends on the length of names. `attributes` go before each
+    function's definition.
     """
 
     def __init__(
@@ -62,8 +63,9 @@ class Unit:
         features: Collection[str] = (),
         *,
         canonical: bool = False,
+        attributes: str = "",
     ) -> None:
-        self._canonical = canonical
+        self._canonical, self._attributes = canonical, attributes
         self.prelude = Prelude(for_helium="mve" in features)
         self.signatures: dict[str, Signature] = {}
         self.definitions: dict[str, str] = {}
@@ -113,7 +115,7 @@ class Unit:
         result = self.prelude.type(function.result) if returns else "void"
         linkage = "" if function.exported else "static NOINLINE "
         head = listed(f"{linkage}{result} {name}(", parameters, ") {")
-        self.definitions[function.name] = "\n".join([head, *body.lines, "}\n"])
+        self.definitions[function.name] = "\n".join([self._attributes + head, *body.lines, "}\n"])
         const = [parameter.name not in written for parameter in function.parameters]
         self.signatures[function.name] = Signature(name, flow.kept, const, returns)
 
@@ -143,7 +145,7 @@ class Unit:
             name = f"{callee.stem}_loop_{len(self._routines)}"
             self._routines[callee] = name, types
             prelude.has_assembly = True
-            prelude.declarations[name] = print_routine(callee, name, types)
+            prelude.declarations[name] = print_routine(callee, name, types, self._attributes)
         name, declared = self._routines[callee]
         passed = zip(codes, types, declared, strict=True)
         return called(
