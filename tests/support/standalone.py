@@ -51,7 +51,7 @@ def run_as_c(model, inputs, target_name):
     return _build_and_run(program, inputs, compiler, "program.c", source)
 
 
-def run_on_emulated_arm(model, inputs, target_name, printer, qemu_options=()):
+def run_on_emulated_arm(model, inputs, target_name, printer, qemu_options=(), *, fp16=False):
     target = TARGETS[target_name]
     program = _compiled(model, inputs, target)
     functions = _functions(program)

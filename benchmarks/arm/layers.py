@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.instruction_counts import Goals
+from arm.counts import Goals
 from roundel.ir import DType, Tensor
 from roundel.ops.core.shapes import Padding
 from tests.support.cases import language

@@ -1,19 +1,22 @@
 """Prints instructions per multiply-accumulate on the Arm targets, as a proxy for time.
 
-Usage: python benchmarks/instructions.py CORPUS
-Needs qemu-user, aarch64-linux-gnu-gcc and arm-linux-gnueabihf-gcc. The code is the engine's own,
-and the counts repeat exactly.
+Usage: python benchmarks/arm/instructions.py CORPUS
+Needs qemu-user with plugins, aarch64-linux-gnu-gcc and arm-linux-gnueabihf-gcc. The code is the
+engine's own, and the counts repeat exactly.
 Exits with status 1 if a figure misses its goal or an output differs from the reference's.
 A goal leaves about a tenth above what the code needs, which is less than a spilled tile costs.
 That of 32-bit Arm is a multiple of the count on AArch64's plain NEON.
 """
 
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
+sys.path[:1] = map(str, Path(__file__).parents[1:3])
 from common.command import corpus_parser, finish, models_in
-from common.instruction_counts import ARM, Goals, InstructionRange, run_counted
-from common.instruction_layers import LAYERS
 
+from arm.counts import ARM, Goals, InstructionRange, inner_loops, run_counted, total
+from arm.layers import LAYERS
 from roundel.analysis.bench import random_inputs
 from roundel.compiler.pipeline import compile_declared
 from roundel.formats.source import ModelFile
@@ -35,8 +38,6 @@ MODELS: dict[str, Goals] = {
     "resnet8_float": (0.21, 0.21, 0.21),
     "vww_float": (0.4, 0.39, 0.39),
 }
-#: A loop is an inner one if it executes at least this share of what the busiest does.
-INNER_SHARE = 0.5
 #: The most instructions that 32-bit Arm may take for each of `neon`.
 ARMV7_RATIO = 2.5
 COUNTED = (*ARM, ARMV7)
@@ -49,11 +50,6 @@ def counted(model: Model, inputs: list[Array]) -> Iterator[list[InstructionRange
         outputs, spans = run_counted(model, inputs, target)
         assert_agree(outputs, expected, target)
         yield spans
-
-
-def in_inner_loops(spans: list[InstructionRange]) -> int:
-    threshold = INNER_SHARE * max(span.executed for span in spans)
-    return sum(span.executed for span in spans if span.executed >= threshold)
 
 
 def row(name: str, macs: int, counts: list[int], goals: Goals) -> list[str]:
@@ -77,7 +73,8 @@ def main() -> None:
     missed = []
     heading("Inner loop")
     for name, (make, macs, goals) in LAYERS.items():
-        missed += row(name, macs, list(map(in_inner_loops, counted(*make()))), goals)
+        counts = [total(inner_loops(spans)) for spans in counted(*make())]
+        missed += row(name, macs, counts, goals)
     heading("Whole model")
     for name, goals in MODELS.items():
         model = ModelFile(models / f"{name}.tflite").model
@@ -85,8 +82,7 @@ def main() -> None:
         assert program is not None
         macs = sum(size_hint(step.macs) for step in program.manifest.steps)
         runs = counted(model, random_inputs(program.manifest.inputs))
-        counts = [sum(span.executed for span in spans) for spans in runs]
-        missed += row(name, macs, counts, goals)
+        missed += row(name, macs, list(map(total, runs)), goals)
     finish(missed)
 
 
