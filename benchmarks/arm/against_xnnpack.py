@@ -14,7 +14,7 @@ from statistics import geometric_mean
 
 import numpy as np
 
-sys.path[:1] = map(str, Path(__file__).parents[1:3])
+sys.path.extend(map(str, Path(__file__).parents[1:3]))
 from common.command import corpus_parser, finish, models_in
 
 from arm.counts import InstructionRange, run_counted, total

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-sys.path[:1] = map(str, Path(__file__).parents[1:3])
+sys.path.extend(map(str, Path(__file__).parents[1:3]))
 from common.command import corpus_parser, finish, models_in
 
 from arm.counts import ARM, Goals, InstructionRange, inner_loops, run_counted, total

@@ -64,7 +64,7 @@ def _driver(folder: Path) -> Path:
     library, driver = folder / "ai_edge_litert" / "libLiteRt.so", folder / "driver"
     if not library.exists():
         wheel = ["--platform=manylinux_2_27_aarch64", "--python-version=3.12", "--no-deps"]
-        download = [sys.executable, "-m", "pip", "download", "--quiet", *wheel, "--dest", folder]
+        download = [sys.executable, "-m", "pip", "download", "--quiet", *wheel, f"--dest={folder}"]
         subprocess.run([*download, f"ai-edge-litert=={VERSION}"], check=True, stdout=sys.stderr)
         with ZipFile(next(folder.glob("*.whl"))) as archive:
             archive.extract(library.relative_to(folder).as_posix(), folder)
