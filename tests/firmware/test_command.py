@@ -91,7 +91,7 @@ def test_missing_tools_are_named(cli, monkeypatch, tmp_path):
 def test_a_compiler_for_another_cpu_is_refused(cli):
     rig_for("cortex-m4", "zig")
     line = f"export model.tflite -o out --verify --target cortex-m4 --compiler {program('cc')}"
-    assert "does not build for Arm" in cli(line).err
+    assert "does not build for this target" in cli(line).err
 
 
 @whole_matrix

@@ -33,7 +33,7 @@ def rig_for(target, compiler=None, level="-O2", flags=()):
     flags = ("-std=c99", level, *WARNINGS, *flags)
     if target in BOARDS:
         program(BOARDS[target].emulator)
-        program("arm-none-eabi-gcc") if compiler == "gcc" else package("ziglang")
+        program(BOARDS[target].gcc_name) if compiler == "gcc" else package("ziglang")
     else:
         flags += _SANITIZERS[compiler or "cc"]
         compiler = program(compiler or "cc")

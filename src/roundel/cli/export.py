@@ -67,7 +67,8 @@ def export(
     compiler: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="The C compiler: zig, gcc (arm-none-eabi-gcc for Arm), or a path."
+            metavar="NAME",
+            help="The C compiler: zig, gcc (the cross compiler, for a board), or a path.",
         ),
     ] = None,
     cflags: Annotated[

@@ -20,6 +20,8 @@ from roundel.kernels.view import View
 from roundel.lang import I64, INDEX, Builder, Function, Index, Pointer, Value
 from roundel.lang.hoisting import hoist_invariants
 from roundel.lang.targets import Isa, Target
+from roundel.lang.targets.microcontroller import Microcontroller
+from roundel.lang.unrolling import unroll_short_loops
 
 _Holder = TypeVar("_Holder")
 #: Fields that hold views name the parameters of exported C. These fields get a better name, or,
@@ -161,6 +163,9 @@ def generate(key: Kernel, name: str, target: Target) -> Generated:
     builder.return_(0)
     if key.hoists_addresses and any(builder.extra_parameters):
         hoist_invariants(builder.function)
+    if isinstance(target.isa, Microcontroller):
+        # With the DSP extension, the integer loops that matter are assembly.
+        unroll_short_loops(builder.function, only_floats="dsp" in target.isa.features)
     return Generated(builder.finish(), tuple(builder.extra_parameters))
 
 

@@ -87,12 +87,12 @@ class Builder:
     def call_void(self, name: str, *arguments: Value) -> None:
         self.effect("call", *arguments, detail=name)
 
-    def schedule_barrier(self, *vectors: Value) -> None:
-        """Has these vectors computed before any later load. It is for Arm, and only in LLVM IR.
+    def schedule_barrier(self, *values: Value) -> None:
+        """Has these values computed before any later load, on Arm and on microcontrollers.
 
         That stops the instruction scheduler from loading so far ahead that registers spill.
         """
-        self.effect("schedule_barrier", *vectors)
+        self.effect("schedule_barrier", *values)
 
     def run(self, routine: Routine, *arguments: Pointer | Index) -> None:
         """Calls a routine that is written in assembly."""

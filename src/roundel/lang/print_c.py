@@ -66,7 +66,7 @@ class Unit:
         attributes: str = "",
     ) -> None:
         self._canonical, self._attributes = canonical, attributes
-        self.prelude = Prelude(for_helium="mve" in features)
+        self.prelude = Prelude(features)
         self.signatures: dict[str, Signature] = {}
         self.definitions: dict[str, str] = {}
         #: The functions that compute in floating point.

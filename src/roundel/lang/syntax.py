@@ -19,6 +19,8 @@ class Intrinsic(NamedTuple):
     #: An expression in which {0}, {1} and so on are the arguments.
     c: str
     header: str
+    #: The definition of a helper function that the expression calls, if any.
+    definition: str = ""
 
 
 class Access(NamedTuple):

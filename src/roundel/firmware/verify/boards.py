@@ -21,8 +21,11 @@ class Board(NamedTuple):
     coarse_hertz: float
     clang: tuple[str, ...]
     zig: tuple[str, ...]
-    gcc: tuple[str, ...] = ()
+    gcc: tuple[str, ...]
     defines: tuple[str, ...] = ()
+    #: The usual name of GCC for the core, and how the names of the machines that it serves begin.
+    gcc_name: str = "arm-none-eabi-gcc"
+    gcc_machine: str = "arm-"
     #: Whether `timings` describes its core.
     has_timings: bool = False
 
@@ -113,5 +116,9 @@ BOARDS = {
         coarse_hertz=1e9 / 2**24,
         clang=("--target=riscv32-none-elf", "-march=rv32imc_zicsr", "-mabi=ilp32"),
         zig=("-target", "riscv32-freestanding-none", "-mcpu=generic_rv32+m+c+zicsr"),
+        # With Zicsr named apart, GCC 12 would not find its library for this core.
+        gcc=("-march=rv32imc", "-misa-spec=2.2", "-mabi=ilp32"),
+        gcc_name="riscv64-unknown-elf-gcc",
+        gcc_machine="riscv",
     ),
 }

@@ -17,7 +17,6 @@ from roundel.firmware.verify.flags import for_compiler, last_value, not_overridd
 from roundel.lang.targets import Target
 from roundel.runtime.host import architecture
 
-_ARM_GCC = "arm-none-eabi-gcc"
 _BARE = "-ffreestanding", "-ffunction-sections", "-fdata-sections"
 
 
@@ -124,15 +123,13 @@ def _find_program(name: str) -> str | None:
 
 
 def cross_toolchain(board: Board, compiler: str | None, flags: Sequence[str] = ()) -> Toolchain:
-    """Finds a board's compiler: "zig", "gcc", a path to arm-none-eabi-gcc, or None for any."""
+    """Finds a board's compiler: "zig", "gcc", a path to the core's GCC, or None for any."""
     zig = _zig()
     # Profiling needs the frame pointer, and GCC refuses to omit it.
     bare = _BARE if "-pg" in flags else (*_BARE, "-fomit-frame-pointer")
-    if compiler == "zig" or (
-        compiler is None and (zig or not board.gcc or not _find_program(_ARM_GCC))
-    ):
+    if compiler == "zig" or (compiler is None and (zig or not _find_program(board.gcc_name))):
         if not zig:
-            other = f"{_ARM_GCC} or " if board.gcc and compiler is None else ""
+            other = f"{board.gcc_name} or " if compiler is None else ""
             raise _no_zig(f"verifying needs a cross compiler, {other}zig")
         # `zig cc` first builds its runtime library, which takes a while and is seldom needed.
         headers = str(Path(zig).with_name("lib") / "include")
@@ -145,15 +142,16 @@ def cross_toolchain(board: Board, compiler: str | None, flags: Sequence[str] = (
             Linker((zig, "cc", *system, "-O2"), takes_flags=False),
         )
         return Toolchain("zig", (*clang, *bare, *TUNING["Clang"]), linkers)
-    if not board.gcc:
-        raise OptionError(f"{compiler} cannot build for this target", remedy="use zig")
-    name = _ARM_GCC if compiler in (None, "gcc") else str(compiler)
+    name = board.gcc_name if compiler in (None, "gcc") else str(compiler)
     if not (gcc := _find_program(name)):
         raise UnsupportedError(
-            f"there is no compiler {name!r}", remedy="choose zig, gcc or the path of an " + _ARM_GCC
+            f"there is no compiler {name!r}",
+            remedy=f"choose zig, gcc or the path of {board.gcc_name}",
         )
-    if not _run_tool([gcc, "-dumpmachine"], Path(gcc).parent).stdout.startswith("arm-"):
-        raise OptionError(f"{name} does not build for Arm", remedy=f"use zig or an {_ARM_GCC}")
+    if not _run_tool([gcc, "-dumpmachine"], Path(gcc).parent).stdout.startswith(board.gcc_machine):
+        raise OptionError(
+            f"{name} does not build for this target", remedy=f"use zig or {board.gcc_name}"
+        )
     core = not_overridden(board.gcc, flags)
     linker = gcc, *core, "-nostdlib"
     linkers = Linker(linker, ("-lgcc",)), Linker(linker, ("-lm", "-lc", "-lgcc"))

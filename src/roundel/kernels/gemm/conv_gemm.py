@@ -143,6 +143,15 @@ class ConvGemm(Windowed):
     def by_image_rows(self) -> bool:
         return not self.by_channels
 
+    def relative_cost(self, rows: int) -> float:
+        """Rows that whole tiles leave over get tiles of one row, which load more."""
+        if not self.microkernel.is_in_order:
+            return rows
+        height, width, channels = self.tile[:3]
+        blocks = self.microkernel.blocks(channels)
+        single, whole = (self.microkernel.cycles(n * width, blocks) / n for n in (1, height))
+        return rows + rows % height * (single / whole - 1)
+
     def emit(self, builder: KernelBuilder) -> None:
         window, microkernel = self.window, self.microkernel
         per_group = builder.size(self.epilogue.output.shape[-1]) // self.groups

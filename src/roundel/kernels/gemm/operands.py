@@ -22,10 +22,12 @@ from roundel.kernels.arithmetic.requantize import (
     parameters,
     single_shift_requant,
 )
+from roundel.kernels.arithmetic.scalar_requant import scalar_requant
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Type, Value
 from roundel.lang.targets import Isa, Target
+from roundel.lang.targets.microcontroller import Microcontroller
 from roundel.lang.values import Operand
 from roundel.ops.nn.weighted import Int64Requantization
 from roundel.ops.numerics.fixed_point import Multiplier
@@ -232,5 +234,9 @@ class GemmOperands:
                 expression = single_shift_requant(
                     target.isa, requantizer, least, greatest, to_unsigned
                 )
+        is_scalar_core = isinstance(target.isa, Microcontroller) and target.isa.lanes == 1
+        if is_scalar_core and self.multiplier and to_bytes and not self.wide:
+            requantizer = self._requantizer(self.multiplier)
+            expression = scalar_requant(requantizer, *self.accumulator_limits())
         starts = initial.astype(np.int64 if self.accumulator_type == I64 else np.int32)
         return View.constant(starts), expression or self.output_expression(RESULT)

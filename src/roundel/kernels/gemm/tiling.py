@@ -18,7 +18,6 @@ from roundel.lang.targets import Target
 
 #: The sizes that a symbolic dimension is assumed to take. A tile must suit these and its hint.
 LIKELY_DIMS = {16, 128}
-_MAX_BLOCKS = 10
 _TILE_OVERHEAD_CYCLES = 12
 _STORE_CYCLES = 2
 #: Each shape of leftover tile is more code to compile, so it must gain this share to be worth it.
@@ -129,7 +128,8 @@ def choose_tile(
         return sum(cycles(tile, rows, length) / (rows * length) for rows, length in shapes)
 
     offset_blocks = 1 if microkernel.has_weight_offset else 0
-    block_counts = range(1, min(ceil_div(max(likely_sizes(channels)), lanes), _MAX_BLOCKS) + 1)
+    most_blocks = min(ceil_div(max(likely_sizes(channels)), lanes), microkernel.max_blocks)
+    block_counts = range(1, most_blocks + 1)
     if not isinstance(width, int):
         candidates_for_any_width = (
             Tile(1, columns, blocks * lanes, min(count, _MAX_GATHERED_PIXELS))
@@ -147,5 +147,7 @@ def choose_tile(
         for columns in range(1, min(total_columns, pixels) + 1)
         for rows in range(1, min(max(likely_sizes(height)), pixels // columns) + 1)
         if microkernel.fits(rows * columns, blocks + offset_blocks)
+        # Row-wise fusion may leave only one row, so it must make a good tile if it can.
+        and not (microkernel.is_in_order and rows > 1 and total_columns > 2)
     )
     return min(candidates, key=cost)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from roundel.lang.c import helium
+from roundel.lang.c import helium, microcontroller
 from roundel.lang.c.prelude import Prelude
 from roundel.lang.c.ranges import Ranges, is_whole, wrapped
 from roundel.lang.syntax import Operation
@@ -177,6 +177,8 @@ class ExpressionPrinter:
                 lanes = [f"{function}({codes[0].text}[{lane}])" for lane in range(type.lanes)]
                 return lanes_of(declared, lanes)
             case "muladd", _:
+                if type == F32 and prelude.for_cortex_fpu:
+                    return called(microcontroller.fused_scalar(prelude), *codes)
                 if fused := prelude.fused(type):
                     return called(fused, *codes)
                 return binary(codes[2], "+", binary(codes[0], "*", codes[1]))
@@ -187,6 +189,8 @@ class ExpressionPrinter:
     def intrinsic(self, operation: Operation, codes: Sequence[Code]) -> Code:
         if operation.detail.header:
             self._prelude.headers.add(operation.detail.header)
+        if definition := operation.detail.definition:
+            self._prelude.declarations[definition] = definition
         return Code(operation.detail.c.format(*(code.within(Precedence.ATOM) for code in codes)))
 
     def _arithmetic(self, operation: Operation, result: Value, a: Code, b: Code) -> Code:

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Collection
 
 from roundel.lang.c.floats import NO_CONTRACTION, rounding_barrier
 from roundel.lang.c.ranges import wrapped
@@ -38,6 +39,10 @@ _FUSED = {
     16: [("defined(__AVX512F__)", "immintrin.h", "_mm512_fmadd_ps(a, b, c)")],
 }
 
+#: Helium's float instructions are an option of the core.
+HAS_HELIUM_FLOATS = "defined(__ARM_FEATURE_MVE) && __ARM_FEATURE_MVE & 2"
+_FUSED_ON_HELIUM = [(HAS_HELIUM_FLOATS, "arm_mve.h", "vfmaq_f32(c, a, b)")]
+
 
 def float_literal(number: float) -> str:
     """Returns the shortest literal that reads back as the same finite float32."""
@@ -61,8 +66,10 @@ def short_name(type: Type) -> str:
 
 
 class Prelude:
-    def __init__(self, *, for_helium: bool = False) -> None:
-        self.for_helium = for_helium
+    def __init__(self, features: Collection[str] = ()) -> None:
+        self.for_helium = "mve" in features
+        #: Whether the target's cores usually have an FPU, as those with the DSP extension do.
+        self.for_cortex_fpu = "dsp" in features
         self.headers = {"stddef.h", "stdint.h"}
         self.has_floats = False
         self.has_assembly = False
@@ -192,7 +199,8 @@ class Prelude:
             return None
         vector = self.type(type)
         name, lines = f"muladd_{vector}", []
-        for number, (condition, header, call) in enumerate(_FUSED[type.lanes]):
+        forms = _FUSED_ON_HELIUM if self.for_helium and type.lanes == 4 else _FUSED[type.lanes]
+        for number, (condition, header, call) in enumerate(forms):
             lines += [f"{'#elif' if number else '#if'} {condition}", f"#include <{header}>"]
             lines += [f"static inline {vector} {name}({vector} a, {vector} b, {vector} c) {{"]
             lines += [f"  return {call};", "}"]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from textwrap import wrap
 
+from roundel.lang.c import microcontroller
 from roundel.lang.c.expressions import (
     Code,
     ExpressionPrinter,
@@ -205,6 +206,11 @@ class Body:
             case "prefetch":
                 address = " + ".join(code.cast("uintptr_t").text for code in codes)
                 text = f"__builtin_prefetch((const void *)({address}), 0, 2)"
+            case "schedule_barrier":
+                barriers = (
+                    microcontroller.schedule_barrier(self._prelude, a.type) for a in arguments
+                )
+                text = "; ".join(call.text for call in map(called, barriers, codes))
             case "intrinsic":
                 text = self._expressions.intrinsic(operation, codes).text
             case "call" | "routine":

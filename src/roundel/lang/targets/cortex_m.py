@@ -1,12 +1,97 @@
 """Describes Arm Cortex-M: the base instruction set, the DSP extension, and Helium (MVE)."""
 
-from dataclasses import replace
+from functools import cache
 
+from roundel.lang.pointers import Pointer
 from roundel.lang.syntax import Intrinsic
-from roundel.lang.targets.base import Isa
-from roundel.lang.targets.registry import ANY_DEVICE, register_device
-from roundel.lang.types import I32
-from roundel.lang.values import Value
+from roundel.lang.targets.microcontroller import Microcontroller
+from roundel.lang.targets.registry import register_device
+from roundel.lang.types import F32, I16, I32, U32, lanes_for
+from roundel.lang.values import Operand, Value
+
+_MULADD_SCALAR = """\
+static INLINE f32x4 muladd_scalar(f32x4 a, int32_t bits, f32x4 c) {
+#if __ARM_FEATURE_MVE & 2
+  __asm__("vfma.f32 %q0, %q1, %2" : "+w"(c) : "w"(a), "r"(bits));
+  return c;
+#else
+  union { int32_t bits; float real; } b = {bits};
+  return c + a * b.real;
+#endif
+}"""
+
+
+class Armv6M(Microcontroller):
+    """Cortex-M0, whose only multiplication gives 32 bits. Wider ones go by halfwords."""
+
+    def high_multiply(self, x: Value, mantissa: Value) -> Value:
+        x, mantissa = x.broadcast_with(mantissa)
+        x_high, x_low = x >> 16, (x & 0xFFFF).bitcast(U32)
+        high, low = mantissa >> 16, mantissa & 0xFFFF
+        carried = x_low * high.bitcast(U32) + (x_low * low.bitcast(U32) >> 16)
+        middle = x_high * low + (carried & 0xFFFF).bitcast(I32) + 2**14
+        return ((x_high * high + (carried >> 16).bitcast(I32)) << 1) + (middle >> 15)
+
+    def fractional_multiply(self, x: Value, mantissa: Value) -> Value:
+        # With a signed low half, the three lower products add up without overflow.
+        x_low = x.to(I16).to(I32)
+        x_high, high, low = (x - x_low) >> 16, mantissa >> 16, mantissa & 0xFFFF
+        middle = (x_low * low >> 16) + x_low * high + x_high * low
+        return (x_high * high << 2) + (middle >> 14)
+
+
+@cache
+def _load_multiple(count: int) -> Intrinsic:
+    """Returns VLDM as a function. It needs consecutive registers, and takes the last ones."""
+    name, vector, first = f"load_{count}_floats", f"f32x{lanes_for(count)}", 32 - count
+    lanes = [f"x{lane}" for lane in range(count)]
+    registers = "".join(
+        f'  register float {x} __asm__("s{first + n}");\n' for n, x in enumerate(lanes)
+    )
+    results = ", ".join(f'"=t"({x})' for x in lanes)
+    definition = f"""\
+static INLINE {vector} {name}(const float_m *from) {{
+#ifdef __ARM_FP
+{registers}  __asm__ volatile("vldmia %{count}, {{s{first}-s31}}"
+      : {results} : "r"(from) : "memory");
+  return ({vector}){{{", ".join(lanes)}}};
+#else
+  return ({vector}){{{", ".join(f"from[{lane}]" for lane in range(count))}}};
+#endif
+}}"""
+    return Intrinsic("", f"{name}({{0}})", "", definition)
+
+
+class Armv7EM(Microcontroller):
+    """Cortex-M4, with the DSP extension and usually an FPU."""
+
+    def load_floats(self, first: Pointer, count: int) -> list[Value]:
+        if count < 3:
+            return super().load_floats(first, count)
+        vector = F32.of(lanes_for(count))
+        loaded = first.base.builder.intrinsic(_load_multiple(count), vector, first.value)
+        return [loaded.lane(lane) for lane in range(count)]
+
+
+@cache
+def _float_limit(*, greater: bool) -> Intrinsic:
+    """Returns a function that limits floats by a predicated move. Unlike VMAXNM, it keeps NaN."""
+    name, symbol, test = ("at_least", "<", "%q1, %q0") if greater else ("at_most", ">", "%q0, %q1")
+    definition = f"""\
+static INLINE f32x4 {name}(f32x4 x, f32x4 limit) {{
+#ifdef __clang__
+  /* Knowing the limit, Clang may turn the test round into a VCMP that is true of NaN. */
+  __asm__("" : "+w"(limit));
+  __typeof__(x < limit) beyond = x {symbol} limit;
+  x = (f32x4)((beyond & (__typeof__(beyond))limit) | (~beyond & (__typeof__(beyond))x));
+#elif __ARM_FEATURE_MVE & 2
+  __asm__("vpt.f32 gt, {test}\\n vmovt %q0, %q1" : "+w"(x) : "w"(limit) : "p0");
+#else
+  for (int i = 0; i < 4; i++) x[i] = x[i] {symbol} limit[i] ? limit[i] : x[i];
+#endif
+  return x;
+}}"""
+    return Intrinsic("", f"{name}({{0}}, {{1}})", "", definition)
 
 
 def _instruction(name: str, *arguments: Value) -> Value:
@@ -15,7 +100,19 @@ def _instruction(name: str, *arguments: Value) -> Value:
     return arguments[0].builder.intrinsic(intrinsic, I32.of(4), *arguments)
 
 
-class Helium(Isa):
+class Helium(Microcontroller):
+    def muladd_scalar(self, vector: Value, bits: Value, addend: Value) -> Value:
+        """Returns vector * x + addend, where the float x is in a core register as its bits."""
+        if vector.lanes != self.lanes or vector.builder.strict:
+            return vector.muladd(bits.bitcast(F32), addend)
+        intrinsic = Intrinsic("", "muladd_scalar({0}, {1}, {2})", "", _MULADD_SCALAR)
+        return vector.builder.intrinsic(intrinsic, vector.type, vector, bits, addend)
+
+    def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
+        if a.type != F32.of(self.lanes) or isinstance(b, Value) or a.builder.strict:
+            return super().extreme(a, b, greater=greater)
+        return a.builder.intrinsic(_float_limit(greater=greater), a.type, *a.broadcast_with(b))
+
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         if x.lanes != self.lanes:
             return super().high_multiply(x, mantissa)
@@ -30,23 +127,23 @@ class Helium(Isa):
         return _instruction("vrshlq_s32", nudged, leftward)
 
 
-CORTEX_M0 = register_device(
-    replace(ANY_DEVICE, name="cortex-m0", triple="thumbv6m-none-eabi", pointer_bits=32, registers=6)
-)
+CORTEX_M0 = register_device(Armv6M("cortex-m0", triple="thumbv6m-none-eabi", registers=6))
 CORTEX_M4 = register_device(
-    replace(
-        CORTEX_M0, name="cortex-m4", triple="thumbv7em-none-eabi", features=("dsp",), registers=10
+    Armv7EM(
+        "cortex-m4",
+        triple="thumbv7em-none-eabi",
+        features=("dsp",),
+        registers=10,
+        float_registers=30,
     )
 )
 CORTEX_M55 = register_device(
     Helium(
         "cortex-m55",
         triple="thumbv8.1m.main-none-eabi",
-        pointer_bits=32,
         features=("dsp", "mve"),
         lanes=4,
         registers=8,
         packs_bytes=False,
-        unroll_budget=8,
     )
 )

@@ -1,9 +1,6 @@
-"""Describes 32-bit RISC-V microcontrollers, which run the portable scalar kernels."""
+"""Describes 32-bit RISC-V microcontrollers, whose kernels are scalar C."""
 
-from dataclasses import replace
+from roundel.lang.targets.microcontroller import Microcontroller
+from roundel.lang.targets.registry import register_device
 
-from roundel.lang.targets.registry import ANY_DEVICE, register_device
-
-RV32IMC = register_device(
-    replace(ANY_DEVICE, name="rv32imc", triple="riscv32-none-elf", pointer_bits=32, registers=20)
-)
+RV32IMC = register_device(Microcontroller("rv32imc", triple="riscv32-none-elf", registers=24))

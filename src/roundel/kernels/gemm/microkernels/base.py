@@ -68,6 +68,10 @@ class Microkernel:
     prefers_int16: ClassVar[bool] = False
     #: How many weights are packed into each element of a panel.
     weights_per_element: ClassVar[int] = 1
+    #: The most blocks of channels that a tile may have.
+    max_blocks: ClassVar[int] = 10
+    #: Whether it is for a microcontroller, which often runs a layer a few rows at a time.
+    is_in_order: ClassVar[bool] = False
     #: The least int8 weight for which the result is exact.
     min_weight: ClassVar[int] = -128
 

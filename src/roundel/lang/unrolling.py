@@ -1,0 +1,91 @@
+"""Unrolls short loops of a known length, for cores that pay for every branch and counter.
+
+Doing it here, and not by a pragma, gives the same code from every C compiler and in plain C99.
+"""
+
+from itertools import count
+
+from roundel.lang.syntax import Branch, Function, Loop, Operation, Statement, While
+from roundel.lang.types import INDEX, Kind
+from roundel.lang.values import Value
+
+#: A loop vanishes if its iterations together have no more operations than this.
+_MAX_WHOLE = 16
+#: Otherwise its body is repeated, by a power of two, up to this many operations.
+_MAX_BODY = 16
+#: These take no instruction of their own.
+_FREE = {"declare", "read", "assign", "convert", "reinterpret"}
+#: These mark a loop that is tuned already, or whose overhead does not matter.
+_LEFT_ALONE = {"schedule_barrier", "call", "routine", "return", "table", "move", "fill"}
+
+
+def unroll_short_loops(function: Function, *, only_floats: bool) -> None:
+    function.body[:] = _Unroller(only_floats).block(function.body)
+
+
+def _cost(operation: Operation) -> int:
+    """Counts an operation, unless it becomes part of an address or of a select."""
+    kind = operation.result.type.kind if operation.result is not None else None
+    is_free = operation.name in _FREE or kind in (Kind.INDEX, Kind.POINTER)
+    return 0 if is_free else 1
+
+
+class _Unroller:
+    def __init__(self, only_floats: bool) -> None:
+        self._only_floats = only_floats
+        self._numbers = count()
+
+    def block(self, statements: list[Statement]) -> list[Statement]:
+        unrolled: list[Statement] = []
+        for statement in statements:
+            match statement:
+                case Loop():
+                    unrolled += self._loop(statement._replace(body=self.block(statement.body)))
+                case Branch(condition, then, otherwise):
+                    unrolled.append(Branch(condition, self.block(then), self.block(otherwise)))
+                case While(test, condition, body):
+                    unrolled.append(While(test, condition, self.block(body)))
+                case _:
+                    unrolled.append(statement)
+        return unrolled
+
+    def _loop(self, loop: Loop) -> list[Statement]:
+        start, stop = loop.start.literal, loop.stop.literal
+        body = [s for s in loop.body if isinstance(s, Operation) and s.name not in _LEFT_ALONE]
+        if not (isinstance(start, int) and isinstance(stop, int)) or len(body) < len(loop.body):
+            return [loop]
+        if self._only_floats and not any(a.type.is_float for s in body for a in s.arguments):
+            return [loop]
+        counters, cost = range(start, stop, loop.step), max(sum(map(_cost, body)), 1)
+        builder, unrolled = loop.counter.builder, list[Statement]()
+        if len(counters) * cost > _MAX_WHOLE:
+            factor = 1 << max(_MAX_BODY // cost, 1).bit_length() - 1
+            if factor == 1:
+                return [loop]
+            repeated = list(loop.body)
+            for offset in range(loop.step, factor * loop.step, loop.step):
+                counter = self._renamed(loop.counter)
+                addition = loop.counter, builder.constant(INDEX, offset)
+                repeated += [Operation("add", counter, addition), *self._copy(loop, body, counter)]
+            whole = len(counters) - len(counters) % factor
+            end = builder.constant(INDEX, start + whole * loop.step)
+            unrolled.append(loop._replace(stop=end, step=factor * loop.step, body=repeated))
+            counters = counters[whole:]
+        for number in counters:
+            unrolled += self._copy(loop, body, builder.constant(INDEX, number))
+        return unrolled
+
+    def _renamed(self, value: Value) -> Value:
+        return Value(value.builder, value.type, f"{value.name}x{next(self._numbers)}")
+
+    def _copy(self, loop: Loop, body: list[Operation], counter: Value) -> list[Operation]:
+        """Returns one iteration, with new names for the values and variables that it defines."""
+        values, copies = {loop.counter.name: counter}, []
+        for name, result, arguments, detail in body:
+            defined = arguments[0] if name == "declare" else result
+            if defined is not None:
+                values[defined.name] = self._renamed(defined)
+            operands = tuple(values.get(argument.name, argument) for argument in arguments)
+            renamed = None if result is None else values[result.name]
+            copies.append(Operation(name, renamed, operands, detail))
+        return copies
