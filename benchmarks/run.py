@@ -35,7 +35,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "web": ["web.py", corpus, "--folder", folder],
         "quantization": ["quantization.py", corpus],
         "transformers": ["transformers_speed.py"],
-        "vision-operators": ["vision_operators.py"],
+        "operators": ["operator_sweep.py"],
         "c-api": ["c_api.py", corpus],
         "startup": ["startup.py", corpus],
         "conversations": ["conversations.py", "--folder", folder],
