@@ -11,7 +11,7 @@ from typing import Any
 from roundel import __version__, ir
 from roundel.api.model import AnyModel, as_path, source_of
 from roundel.compiler.program import Port
-from roundel.errors import InputError, OptionError, VerificationError
+from roundel.errors import InputError, OptionError, UnsupportedError, VerificationError
 from roundel.files import PathLike
 from roundel.formats.source import ModelFile
 from roundel.ir import Array
@@ -50,6 +50,7 @@ def export(
     shared: bool = False,
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
+    max_shapes: InputShapes | None = None,
     verify: bool = False,
     data: object = None,
     compiler: str | None = None,
@@ -64,9 +65,10 @@ def export(
     code is built and run, and results that differ from the reference's raise an error.
     `cflags` are the compiler flags for those builds, as in "-Os -ffixed-r9".
     `input_shapes` gives sizes for dynamic axes, which otherwise come from `data`.
+    `max_shapes` gives their maxima instead, and each run is then given their lengths.
     `train` exports a training step instead, and may hold settings of `roundel.train`.
     """
-    from roundel.firmware.code import generate, target_named
+    from roundel.firmware.code import generate, target_named, with_firmware_calls
     from roundel.firmware.folder import check_folder, write_folder
     from roundel.firmware.library import shared_library
     from roundel.firmware.plan import Provenance
@@ -77,6 +79,7 @@ def export(
     from roundel.firmware.verify.flags import parse_flags
     from roundel.firmware.verify.protocol import VerificationJob
     from roundel.firmware.verify.runner import VerificationRig
+    from roundel.firmware.verify.samples import lengths_of
     from roundel.firmware.verify.toolchains import native_toolchain
 
     export_target, ram_budget, source = target_named(target), _parse_bytes(ram), source_of(model)
@@ -116,13 +119,24 @@ def export(
             raise OptionError(
                 "only a model's first graph is trained, so no signature can be chosen"
             )
+        if max_shapes is not None:
+            raise OptionError("a training step has fixed shapes", remedy="give --input-shapes")
         parsed = _sized_for_training(parsed, input_shapes, has_data=data is not None)
         step = device_step(parsed, train if isinstance(train, Mapping) else {}, data)
         code = build(step.model, about=[step.note], variables=step.weights)
         samples = step.samples or step.with_rates(code.random_samples())
     else:
-        shapes, samples = _shapes_and_samples(parsed, signature, input_shapes, data)
+        linkable = with_firmware_calls(parsed)
+        shapes, samples = _shapes_and_samples(linkable, signature, input_shapes, max_shapes, data)
         code = build(parsed, signature=signature, input_shapes=shapes)
+        for sample in samples:
+            lengths_of(sample, code.plan)
+    if rig and code.plan.callees:
+        part = "an Ethos-U command stream" if code.plan.uses_npu else "a custom operator in C"
+        raise UnsupportedError(
+            f"cannot verify this model, since the reference cannot compute {part}",
+            remedy="export it without --verify and --data, and test it in your firmware",
+        )
     library = shared_library(code, toolchain, flags) if toolchain else {}
     written = write_folder(destination, code.files | library)
     verification = None
@@ -157,31 +171,48 @@ def export(
     return result
 
 
-def _given_ports(model: ir.Model, signature: str | None, shapes: InputShapes | None) -> list[Port]:
+def _given_ports(model: ir.Model, signature: str | None, *given: InputShapes | None) -> list[Port]:
     from roundel.runtime.lazy_graph import LazyGraph
 
     interface = LazyGraph(model, float_io=False, signature=signature).interface
-    return with_given_shapes(interface.inputs, shapes, interface.aliases)
+    ports = list(interface.inputs)
+    for shapes in given:
+        ports = with_given_shapes(ports, shapes, interface.aliases)
+    return ports
 
 
 def _shapes_and_samples(
-    model: ir.Model, signature: str | None, shapes: InputShapes | None, data: object
-) -> tuple[list[tuple[int, ...]], list[Sequence[Array]]]:
+    model: ir.Model,
+    signature: str | None,
+    shapes: InputShapes | None,
+    max_shapes: InputShapes | None,
+    data: object,
+) -> tuple[Sequence[ir.Shape], list[Sequence[Array]]]:
     """Returns the input shapes to compile for, and the samples of `data` to verify on."""
     from roundel.data import Description, for_model, open_data
+    from roundel.firmware.lengths import with_lengths
 
     ports = _given_ports(model, signature, shapes)
+    if max_shapes is not None:
+        ports = with_lengths(ports, _given_ports(model, signature, shapes, max_shapes))
+    elif data is None:
+        ports = static_ports(ports, _REAL_INPUTS)
+    else:
+        ports = with_default_sizes(ports)
     if data is None:
-        return [shape_hint(port.shape) for port in static_ports(ports, _REAL_INPUTS)], []
+        return [port.shape for port in ports], []
     request = for_model(data, Description(model, signature), "unused")
-    samples = list(open_data(request, with_default_sizes(ports)).first(_MAX_SAMPLES))
+    samples = list(open_data(request, ports).first(_MAX_SAMPLES))
+    if max_shapes is not None:
+        return [port.shape for port in ports], [sample.arrays for sample in samples]
     first, *others = ([array.shape for array in sample.arrays] for sample in samples)
     for sample, other in zip(samples[1:], others, strict=True):
         if other != first:
             found, wanted = (", ".join(map(format_shape, listed)) for listed in (other, first))
             raise InputError(
                 f"{sample.name} has the shape {found}, and {samples[0].name} has {wanted}",
-                remedy="an export is for one shape, so give samples of that shape alone",
+                remedy="an export is for one shape, so give samples of that shape alone, "
+                "or --max-shapes",
             )
     return first, [sample.arrays for sample in samples]
 

@@ -48,6 +48,15 @@ def export(
     ] = False,
     signature: options.Signature = None,
     input_shapes: options.InputShapes = None,
+    max_shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--max-shapes",
+            metavar="SHAPES",
+            help='Maxima for dynamic axes, as "[1,128]" or "x=[1,128]". Each run is then given '
+            "their lengths.",
+        ),
+    ] = None,
     verify: Annotated[
         bool,
         typer.Option(
@@ -127,6 +136,7 @@ def export(
                 shared=shared,
                 signature=signature,
                 input_shapes=options.joined(input_shapes),
+                max_shapes=options.joined(max_shapes),
                 verify=verify,
                 data=samples,
                 compiler=compiler,

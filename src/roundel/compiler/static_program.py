@@ -1,5 +1,6 @@
 """Compiles a program for export, with a fixed offset in one arena for every buffer."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from roundel.compiler.build_program import build_program
@@ -13,7 +14,7 @@ from roundel.compiler.program import Program
 from roundel.compiler.schedule.cache_fusion import fuse_for_cache
 from roundel.compiler.schedule.ram_budget import RamPlan, RamScheduler
 from roundel.errors import OptionError, shortened
-from roundel.ir import Graph
+from roundel.ir import Dim, Graph
 from roundel.lang.targets import Target
 from roundel.passes.pipeline import for_session
 
@@ -32,28 +33,35 @@ class StaticProgram(NamedTuple):
 
 
 def compile_static(
-    graph: Graph, target: Target, *, ram: int | None = None, any_weights: bool = False
+    graph: Graph,
+    target: Target,
+    *,
+    ram: int | None = None,
+    any_weights: bool = False,
+    largest: Callable[[Dim], int] | None = None,
 ) -> StaticProgram:
     """Compiles a linked, simplified graph whose shapes are static and whose nodes have kernels.
 
     `ram` is the most that the arena and the variables may take together. With `any_weights`, the
     layers keep their shapes whatever their weights are. May raise `NeedsStaticShapeError`.
+    Shapes may be symbolic if `largest` bounds each size. No steps are then fused by rows.
     """
     target = target.with_strict_floats(graph.strict)
     graph = for_session(graph)
     graph = graph if any_weights else without_unread_channels(graph)
     lowered = lower_graph(min_peak_memory_order(graph), target)
-    if ram is None and not target.options.minimize_ram:
+    lowered.placement.largest = largest
+    if ram is None and not target.options.minimize_ram and not largest:
         lowered = fuse_for_cache(lowered, target)
     scheduler = RamScheduler(lowered, target.options.alignment)
     if ram is None:
-        plan = scheduler.by_default() if target.options.minimize_ram else scheduler.unfused()
+        fuses = target.options.minimize_ram and not largest
+        plan = scheduler.by_default() if fuses else scheduler.unfused()
     else:
         variables = (tensor for tensor in Liveness(lowered.steps).ranges if tensor.is_variable)
         state = sum(aligned(tensor.size_in_bytes, target.options.alignment) for tensor in variables)
-        plan = scheduler.within(
-            (ram - state) // target.options.alignment * target.options.alignment
-        )
+        limit = (ram - state) // target.options.alignment * target.options.alignment
+        plan = scheduler.unfused() if largest else scheduler.within(limit)
         if plan.arena.size + state > ram:
             raise _ram_too_small(ram, state, plan)
     program = build_program(plan.graph, target, in_place=False)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from roundel.compiler.program import Manifest as ProgramManifest
-from roundel.deploy.custom_operators import all_outputs_follow_inputs, with_custom_calls
 from roundel.deploy.machine_code import program_code, support_code
 from roundel.deploy.platforms import Platform
 from roundel.deploy.records import entry_point, stored_program, with_compiled_outputs
@@ -27,6 +26,7 @@ from roundel.formats.package.writer import write_folder
 from roundel.formats.source import ModelFile
 from roundel.ir import Model
 from roundel.lang.targets import Target
+from roundel.passes.surgery.custom_calls import all_outputs_follow_inputs, with_custom_calls
 from roundel.passes.surgery.edit import with_input_shapes
 from roundel.progress import Progress
 from roundel.runtime.codegen.thread_pool_code import POOL_WORDS

@@ -7,13 +7,18 @@ from typing import NamedTuple
 from roundel.compiler.static_program import compile_static
 from roundel.errors import UnsupportedError
 from roundel.firmware.bounded import with_padded_nms
+from roundel.firmware.custom import function_names, with_user_calls
+from roundel.firmware.ethos_u import NPU_ALIGNMENT, with_npu_calls
 from roundel.firmware.graph import static_graph
 from roundel.firmware.header import print_header
+from roundel.firmware.lengths import Length, compile_for_lengths
+from roundel.firmware.operands import OperandGuard
 from roundel.firmware.plan import UNKNOWN_PROVENANCE, ExportPlan, Provenance
 from roundel.firmware.project import print_cmake, print_example
 from roundel.firmware.source import print_source
-from roundel.firmware.verify.samples import random_samples
+from roundel.firmware.verify.samples import random_samples, samples_of_several_lengths
 from roundel.ir import Array, DType, Graph, Model, Shape
+from roundel.ir.dims import is_static
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.options import one_of
 from roundel.runtime.host import choose_target
@@ -54,6 +59,8 @@ class ExportedCode(NamedTuple):
         return []
 
     def random_samples(self) -> list[list[Array]]:
+        if self.plan.lengths:
+            return samples_of_several_lengths(self.graph.inputs, self.plan)
         fixed = {g.input: g.example for g in self.plan.guards if g.input is not None}
         pairs = zip(self.graph.inputs, self.plan.inputs, strict=True)
         return random_samples([replace(t, shape=slot.shape) for t, slot in pairs], fixed)
@@ -89,17 +96,33 @@ def generate(
 ) -> ExportedCode:
     """Compiles the model and prints its files.
 
-    Without `input_shapes`, dynamic axes take their hints.
+    Without `input_shapes`, dynamic axes take their hints. A symbol among them, which comes from
+    `length_symbol`, is a length that each run is given.
     `about` adds notes to the header, which also gives the offsets of `variables`, a mapping from
     each variable's key to its description.
     """
-    graph = LazyGraph(model, float_io=False, signature=signature).graph
-    shapes = input_shapes or [tensor.static_shape for tensor in graph.inputs]
-    graph, padded = with_padded_nms(graph, shapes)
-    static, guards, notes = static_graph(graph, shapes)
-    notes += [*padded, *about]
-    program = compile_static(static, target, ram=ram, any_weights=blob)
-    plan = ExportPlan(name, target, program, blob, guards, provenance=provenance)
+    entry = next((s.graph for s in model.signatures if s.key == signature), 0)
+    model, region = with_npu_calls(model, entry)
+    graph = LazyGraph(with_user_calls(model), float_io=False, signature=signature).graph
+    shapes = list(input_shapes or [tensor.static_shape for tensor in graph.inputs])
+    if region:
+        shapes = [graph.inputs[n].shape if n in region.ports else s for n, s in enumerate(shapes)]
+        alignment = max(target.options.alignment, NPU_ALIGNMENT)
+        target = replace(target, options=replace(target.options, alignment=alignment))
+        ram = region.remaining_of(ram)
+    guards: list[OperandGuard] = []
+    lengths: list[Length] = []
+    if all(map(is_static, shapes)):
+        graph, padded = with_padded_nms(graph, shapes)
+        static, guards, notes = static_graph(graph, shapes)
+        notes += padded
+        program = compile_static(static, target, ram=ram, any_weights=blob)
+    else:
+        program, lengths = compile_for_lengths(graph, shapes, target, ram=ram, any_weights=blob)
+        notes = [f"Each run takes a {n.name} from {n.least} to {n.greatest}." for n in lengths]
+    program = region.reserved_in(program) if region else program
+    plan = ExportPlan(name, target, program, blob, guards, provenance, lengths)
+    notes += [*_what_to_link(plan), *about]
     if max(sizes := (plan.constant_bytes, plan.ram_bytes)) > _MAX_BYTES:
         raise UnsupportedError(
             "cannot export a model with {:,} bytes of constants and {:,} of RAM: ".format(*sizes)
@@ -122,6 +145,21 @@ def generate(
     if source.blob is not None:
         files[f"{name}.weights"] = source.blob
     return ExportedCode(plan, files, graph, notes)
+
+
+def _what_to_link(plan: ExportPlan) -> list[str]:
+    notes = [
+        f"Your firmware must define {function}, for the custom operator {code[:80]!r}."
+        for code, function in function_names(plan.name, plan.callees).items()
+    ]
+    if plan.uses_npu:
+        notes.append("Your firmware must link Arm's Ethos-U core driver, and initialize it.")
+    return notes
+
+
+def with_firmware_calls(model: Model) -> Model:
+    """Returns the model with calls for the operators that firmware supplies, so that it links."""
+    return with_user_calls(with_npu_calls(model)[0])
 
 
 def _has_floats(graph: Graph) -> bool:

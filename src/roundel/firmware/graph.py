@@ -38,15 +38,7 @@ def static_graph(graph: Graph, shapes: Sequence[Shape]) -> StaticGraph:
             raise
         listed = ", ".join(map(format_shape, shapes))
         raise InputError(f"the model cannot take inputs of shape {listed}: {error}") from error
-    raise_if_unsupported(inference.unsupported)
-    if phrases := describe_obstacles((node, "") for node in without_kernels(inference.graph)):
-        raise UnsupportedError(
-            f"cannot export {', '.join(phrases)}: C has no kernel for an operator on strings or "
-            "one that is defined in Python",
-            remedy="cut the model there with roundel edit",
-        )
-    for tensor in (t for t in (*graph.inputs, *graph.outputs) if t.dtype is DType.STRING):
-        raise UnsupportedError(f"cannot export tensor {tensor}: strings have no fixed size")
+    refuse_without_kernels(inference)
     guards: list[OperandGuard] = []
     while node := next(_dynamic_nodes(inference), None):
         fixed = _taken_branch(node) if node.subgraphs else specialize(node)
@@ -60,6 +52,19 @@ def static_graph(graph: Graph, shapes: Sequence[Shape]) -> StaticGraph:
         inference = simplify(replace(graph, nodes=tuple(nodes), outputs=outputs), shapes)
         raise_if_unsupported(inference.unsupported)
     return StaticGraph(inference.graph, guards, notes)
+
+
+def refuse_without_kernels(inference: Inference) -> None:
+    graph = inference.graph
+    raise_if_unsupported(inference.unsupported)
+    if phrases := describe_obstacles((node, "") for node in without_kernels(graph)):
+        raise UnsupportedError(
+            f"cannot export {', '.join(phrases)}: C has no kernel for an operator on strings or "
+            "one that is defined in Python",
+            remedy="cut the model there with roundel edit",
+        )
+    for tensor in (t for t in (*graph.inputs, *graph.outputs) if t.dtype is DType.STRING):
+        raise UnsupportedError(f"cannot export tensor {tensor}: strings have no fixed size")
 
 
 def _taken_branch(node: Node) -> Specialization | None:

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from roundel.errors import shortened
 from roundel.firmware.blob import BlobLayout, quantized_slots
 from roundel.firmware.conversions import print_conversions
-from roundel.firmware.plan import ALIGNMENT, ArenaPort, ExportPlan, Status
+from roundel.firmware.custom import declarations
+from roundel.firmware.plan import ArenaPort, ExportPlan, Status
 from roundel.firmware.provenance import banner, print_provenance
 from roundel.firmware.sections import print_placements
+from roundel.firmware.sizes import size_functions
 from roundel.firmware.text import c_type, comment
 from roundel.ir import DType
 from roundel.lang.c.prelude import float_literal
@@ -17,6 +19,8 @@ _MEANINGS = {
     Status.BAD_POINTER: "A pointer is null or not aligned, or the weights are not loaded.",
     Status.DAMAGED_WEIGHTS: "The blob is cut short, fails its checksum, or is no blob.",
     Status.FOREIGN_WEIGHTS: "The blob was made for other code, or in another format.",
+    Status.BAD_LENGTH: "A length is out of range, or is one that the model cannot take.",
+    Status.NPU_FAILED: "The Ethos-U driver reported an error.",
 }
 _STORAGE = {
     DType.BOOL: " Each is a byte of 0 or 1.",
@@ -31,7 +35,8 @@ def prototypes(plan: ExportPlan) -> dict[str, str]:
     name = plan.name
     state = ["void *state"] if plan.state else []
     weights = [f"const {name}_weights *weights"] if plan.has_blob else []
-    found = {"run": f"int {name}_run({', '.join(['void *arena', *state, *weights])})"}
+    lengths = [f"int32_t {length.name}" for length in plan.lengths]
+    found = {"run": f"int {name}_run({', '.join(['void *arena', *state, *weights, *lengths])})"}
     if plan.state:
         found["reset"] = f"int {name}_reset({', '.join([*state, *weights])})"
     if plan.has_blob:
@@ -49,10 +54,12 @@ def print_header(plan: ExportPlan, notes: Sequence[str], variables: Mapping[str,
         print_provenance(plan),
         print_placements(plan),
         *_memory(plan),
+        *_lengths(plan),
         *(_slot(plan, slot) for slot in (*plan.inputs, *plan.outputs)),
         *_variables(plan, variables),
         "\n".join(_statuses(plan)),
         *_functions(plan),
+        *declarations(plan.name, plan.callees),
         *print_conversions(plan),
         "#ifdef __cplusplus\n}\n#endif",
         "#endif\n",
@@ -69,7 +76,7 @@ def _memory(plan: ExportPlan) -> Iterator[str]:
     )
     yield f"""{arena}
 #define {macro}_ARENA_BYTES {plan.arena_bytes}
-#define {macro}_ALIGNMENT {ALIGNMENT}
+#define {macro}_ALIGNMENT {plan.alignment}
 #if defined(__GNUC__)
 #define {macro}_ALIGNED __attribute__((aligned({best})))
 #elif defined(_MSC_VER)
@@ -82,6 +89,23 @@ def _memory(plan: ExportPlan) -> Iterator[str]:
     if plan.state:
         state = comment("What the model remembers between runs. Declare it as the arena is.")
         yield f"{state}\n#define {macro}_STATE_BYTES {plan.state_bytes}"
+
+
+def _lengths(plan: ExportPlan) -> Iterator[str]:
+    if not plan.lengths:
+        return
+    conditions = "".join(f" The model needs {guard}." for guard in plan.manifest.guards)
+    lines = [
+        comment(
+            "Each run is given the lengths of the dynamic axes. Tensors are dense in that run's "
+            "shapes, which the functions below compute. The macros SHAPE, ELEMENTS and BYTES are "
+            f"for the maximum lengths.{conditions}"
+        )
+    ]
+    for length in plan.lengths:
+        for end, value in (("MIN", length.least), ("MAX", length.greatest)):
+            lines.append(f"#define {plan.macro}_{end}_{length.name.upper()} {value}")
+    yield "\n".join(lines)
 
 
 def _slot(plan: ExportPlan, slot: ArenaPort) -> str:
@@ -108,6 +132,7 @@ def _slot(plan: ExportPlan, slot: ArenaPort) -> str:
             f"static inline {pointer}{plan.name}_{slot.label}({const}void *arena) {{",
             f"  return ({pointer})({const}void *)(({const}char *)arena + {prefix}_OFFSET);",
             "}",
+            *size_functions(f"{plan.name}_{slot.label}", port.shape, plan.lengths),
         ]
     )
 
@@ -121,7 +146,13 @@ def _variables(plan: ExportPlan, described: Mapping[str, str]) -> Iterator[str]:
 
 
 def _statuses(plan: ExportPlan) -> Iterator[str]:
-    statuses = list(_MEANINGS)[: None if plan.has_blob else Status.DAMAGED_WEIGHTS]
+    can_occur = {
+        Status.DAMAGED_WEIGHTS: plan.has_blob,
+        Status.FOREIGN_WEIGHTS: plan.has_blob,
+        Status.BAD_LENGTH: bool(plan.lengths),
+        Status.NPU_FAILED: plan.uses_npu,
+    }
+    statuses = [status for status in _MEANINGS if can_occur.get(status, True)]
     entries = [(status.name, status.value, _MEANINGS[status]) for status in statuses]
     for number, problem in enumerate(plan.faults):
         entries.append((f"FAULT_{number}", Status.FAULT + number, f"{shortened(problem, 600)}."))

@@ -37,7 +37,8 @@ _QUALIFIERS = ("*", "const", "restrict", "volatile", "MAY_ALIAS")
 
 def code_identity(plan: ExportPlan, code: str) -> bytes:
     """Hashes the code and its ports, so that exports with one identity can swap their blobs."""
-    prefix = rf"\b({plan.name}_(?=run\b|reset\b|weights\b)|{plan.macro}_(?=OK\b|BAD_|FAULT_))"
+    prefix = rf"\b({plan.name}_(?=run\b|reset\b|weights\b|custom_)"
+    prefix += rf"|{plan.macro}_(?=OK\b|BAD_|FAULT_|NPU_))"
     ports = [
         (slot.offset, str(slot.port.dtype), slot.shape, slot.port.scale is None)
         for slot in (*plan.inputs, *plan.outputs)

@@ -1,6 +1,6 @@
 """Assigns a C name and a location (arena, state or flash) to each buffer of a static program."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -12,10 +12,13 @@ from roundel.compiler.memory.greedy import aligned
 from roundel.compiler.program import Call, Manifest, Port
 from roundel.compiler.shape_actions import ShapeAction
 from roundel.compiler.static_program import StaticProgram
+from roundel.firmware.ethos_u import NPU_ALIGNMENT, NpuCall
+from roundel.firmware.lengths import Length
 from roundel.firmware.operands import OperandGuard
-from roundel.ir import Array, Tensor
-from roundel.ir.dims import product, shape_hint, size_hint
+from roundel.ir import Array, Symbol, Tensor
+from roundel.ir.dims import evaluate, product, shape_hint, size_hint
 from roundel.kernels.control import Tree, leaves
+from roundel.kernels.lowering.tensor.custom_call import DirectCall
 from roundel.lang.c.names import Namer, stem_of
 from roundel.lang.targets import Target
 
@@ -28,12 +31,14 @@ class Status(IntEnum):
     BAD_POINTER = 1
     DAMAGED_WEIGHTS = 2
     FOREIGN_WEIGHTS = 3
+    BAD_LENGTH = 4
+    NPU_FAILED = 5
     #: The first of a model's own faults. The others follow.
     FAULT = 16
 
 
 class ArenaPort(NamedTuple):
-    """An input or an output in the arena."""
+    """An input or an output in the arena. Its shape and size are those at the maximum lengths."""
 
     #: As in "input0".
     label: str
@@ -43,6 +48,9 @@ class ArenaPort(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return shape_hint(self.port.shape)
+
+    def shape_at(self, lengths: Mapping[Symbol, int]) -> tuple[int, ...]:
+        return tuple(evaluate(dim, lengths) for dim in self.port.shape)
 
     @property
     def elements(self) -> int:
@@ -91,6 +99,22 @@ class ExportPlan:
     #: One for each of the program's last outputs.
     guards: Sequence[OperandGuard] = ()
     provenance: Provenance = UNKNOWN_PROVENANCE
+    #: The last parameters of NAME_run.
+    lengths: Sequence[Length] = ()
+
+    @cached_property
+    def callees(self) -> list[object]:
+        """Describes each call of code that the firmware supplies: a `UserCall` or an `NpuCall`."""
+        kernels = self.static.program.kernel_keys.values()
+        return [kernel.callee for kernel in kernels if isinstance(kernel, DirectCall)]
+
+    @property
+    def uses_npu(self) -> bool:
+        return any(isinstance(callee, NpuCall) for callee in self.callees)
+
+    @property
+    def alignment(self) -> int:
+        return NPU_ALIGNMENT if self.uses_npu else ALIGNMENT
 
     @property
     def macro(self) -> str:
@@ -137,7 +161,8 @@ class ExportPlan:
     def faults(self) -> list[str]:
         """What each status from FAULT on means: the kernels' faults, then the guards'."""
         found = (f"{node}: {problem.format(*'???')}" for node, problem, _ in self.manifest.faults)
-        return [*found, *(guard.problem for guard in self.guards)]
+        sizes = (f"{guard.place}: it needs {guard}" for guard in self.manifest.run_guards)
+        return [*found, *sizes, *(guard.problem for guard in self.guards)]
 
     def _slots(self, side: str, ports: Sequence[Port], first: int) -> list[ArenaPort]:
         offsets = self.static.offsets

@@ -66,7 +66,7 @@ def _main(plan: ExportPlan, arguments: list[str]) -> Iterator[str]:
     yield "  /* Write the inputs anew before each run. */"
     for slot in (slot for slot in plan.inputs if slot.size):
         yield f"  memset({name}_{slot.label}(arena), 0, {macro}_{slot.label.upper()}_BYTES);"
-    yield checked("run", *arguments)
+    yield checked("run", *arguments, *(f"{macro}_MAX_{n.name.upper()}" for n in plan.lengths))
     for slot in (slot for slot in plan.outputs if slot.size):
         is_float = slot.port.dtype in ("float32", "float64", "complex64")
         form, type = ("%g", "double") if is_float else ("%ld", "long")
@@ -108,10 +108,14 @@ def print_cmake(plan: ExportPlan, *, uses_libm: bool) -> str:
         "  if(NOT CMAKE_BUILD_TYPE)",
         "    set(CMAKE_BUILD_TYPE Release)",
         "  endif()",
-        "  if(NOT CMAKE_CROSSCOMPILING)",
-        f"    add_executable({name}_example main.c)",
-        f"    target_link_libraries({name}_example PRIVATE {library})",
-        "  endif()",
-        "endif()\n",
     ]
+    # The example cannot link without the functions that the user has yet to supply.
+    if not plan.callees:
+        lines += [
+            "  if(NOT CMAKE_CROSSCOMPILING)",
+            f"    add_executable({name}_example main.c)",
+            f"    target_link_libraries({name}_example PRIVATE {library})",
+            "  endif()",
+        ]
+    lines.append("endif()\n")
     return sealed("\n".join(lines), "# {}")

@@ -4,6 +4,7 @@ from typing import Any
 
 from roundel.firmware.blob import identity_of
 from roundel.firmware.code import ExportedCode
+from roundel.firmware.custom import function_names
 from roundel.firmware.plan import ArenaPort, ExportPlan
 from roundel.firmware.verify.compare import Verification
 from roundel.firmware.verify.runner import VerificationRig
@@ -57,6 +58,8 @@ def report(
         "board": _emulated(rig, plan) if rig else None,
         "inputs": list(map(_port, plan.inputs)),
         "outputs": list(map(_port, plan.outputs)),
+        "lengths": [{"name": n.name, "min": n.least, "max": n.greatest} for n in plan.lengths],
+        "custom_functions": function_names(plan.name, plan.callees),
         "steps": steps,
         "buffers": _buffers(plan),
     }

@@ -10,11 +10,13 @@ import numpy as np
 from roundel.errors import shortened
 from roundel.firmware.blob import BlobLayout
 from roundel.firmware.entry import MACROS, EntryPrinter, stored_type
+from roundel.firmware.ethos_u import DRIVER
 from roundel.firmware.identity import code_identity
 from roundel.firmware.plan import CConstant, ExportPlan, calls_in
 from roundel.firmware.provenance import banner
 from roundel.firmware.sections import placement
 from roundel.firmware.text import comment
+from roundel.kernels.lowering.tensor.custom_call import DirectCall
 from roundel.lang.c.floats import NO_UNSAFE_MATH
 from roundel.lang.c.prelude import Prelude
 from roundel.lang.print_c import Unit
@@ -41,7 +43,8 @@ def print_source(plan: ExportPlan) -> CSource:
     steps_of: dict[str, dict[int, None]] = defaultdict(dict)
     for number, tree in enumerate(program.calls):
         for call in calls_in(tree):
-            steps_of[call.function][number] = None
+            if not isinstance(program.kernel_keys[call.function], DirectCall):
+                steps_of[call.function][number] = None
     unit, functions = _print_code(plan, steps_of, canonical=False)
     kernels = [
         f"{comment(_purpose(plan, list(steps)))}\n{unit.definitions[name]}"
@@ -69,6 +72,7 @@ def print_source(plan: ExportPlan) -> CSource:
         *kernels,
         *constants,
         MACROS,
+        DRIVER if plan.uses_npu else "",
         *functions,
     ]
     float_steps = {n for name in unit.with_floats for n in steps_of[name]}

@@ -6,7 +6,7 @@ store int8 as unsigned bytes.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -32,6 +32,8 @@ class Placement:
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     #: The results that are computed in the buffer of one of their operands.
     overwriting: set[Tensor] = field(default_factory=set)
+    #: Gives the most that a symbolic size can be, where buffers are sized once for all runs.
+    largest: Callable[[Dim], int] | None = None
 
     def storage_of(self, tensor: Tensor) -> Tensor:
         """Returns the tensor that owns the buffer in which this one is stored."""
@@ -42,7 +44,8 @@ class Placement:
         return replace(self.layouts.get(storage, Layout()).view(tensor), buffer=storage)
 
     def size_in_bytes(self, tensor: Tensor) -> Dim:
-        return self.layouts.get(tensor, Layout()).size_in_bytes(tensor)
+        size = self.layouts.get(tensor, Layout()).size_in_bytes(tensor)
+        return self.largest(size) if self.largest else size
 
 
 def assign_buffers(

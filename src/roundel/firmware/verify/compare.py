@@ -187,12 +187,12 @@ class _OutputChecker:
         is_refused, slots = run.status >= Status.FAULT, self._plan.outputs
         if isinstance(expected, str):
             return "" if is_refused else f"the code took what the reference refuses ({expected})"
-        if [slot.shape for slot in slots] != [array.shape for array in expected]:
+        if [array.shape for array in run.outputs] != [array.shape for array in expected]:
             return "" if is_refused else "the reference gives outputs of other shapes"
         if is_refused:
             fault = run.status - Status.FAULT
             # The reference does not mind an operand that sets other shapes than the file's.
-            is_guard = fault >= len(self._plan.manifest.faults)
+            is_guard = fault >= len(self._plan.faults) - len(self._plan.guards)
             return "" if is_guard else f"the code failed at {self._plan.faults[fault]}"
         if run.status:
             return f"the code gave the status {run.status}"

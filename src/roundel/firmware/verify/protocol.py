@@ -4,6 +4,7 @@ import io
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from roundel.firmware.code import ExportedCode
 from roundel.firmware.plan import ExportPlan
 from roundel.firmware.verify.boards import CLOCK_SHIFT, Board
+from roundel.firmware.verify.samples import lengths_of
 from roundel.ir import Array
 
 _SPIN_INSTRUCTIONS = 2 << 18
@@ -54,7 +56,12 @@ def _entry(plan: ExportPlan, n: int) -> str:
     if plan.has_blob:
         arguments.append(f"&weights_{n}")
     prefixes = (f"{macro}_{slot.label.upper()}" for slot in (*plan.inputs, *plan.outputs))
-    slots = "".join(f"{{{prefix}_OFFSET, {prefix}_BYTES}}, " for prefix in prefixes)
+    # Any lengths come as one more input, in front of the model's own arena.
+    room = _length_bytes(plan)
+    slots = f"{{0, {room}}}, " if room else ""
+    slots += "".join(f"{{{room} + {prefix}_OFFSET, {prefix}_BYTES}}, " for prefix in prefixes)
+    lengths = [f"((const int32_t *)arena)[{number}]" for number in range(len(plan.lengths))]
+    run_arguments = ", ".join([f"(char *)arena + {room}", *arguments, *lengths])
     lines = [
         f'#include "{name}.h"',
         f"static const harness_slot slots_{n}[] = {{{slots}{{0, 0}}}};",
@@ -70,17 +77,22 @@ def _entry(plan: ExportPlan, n: int) -> str:
         lines.append(
             f"static int {reset}(void *state) {{ return {name}_reset({', '.join(arguments)}); }}"
         )
-    counts = f"{len(plan.manifest.steps)}, {len(plan.inputs)}, {len(plan.outputs)}"
+    counts = f"{len(plan.manifest.steps)}, {len(plan.inputs) + bool(room)}, {len(plan.outputs)}"
     return "\n".join(
         [
             *lines,
             f"static int run_{n}(void *arena, void *state) {{",
-            f"  (void)state;\n  return {name}_run({', '.join(['arena', *arguments])});\n}}",
+            f"  (void)state;\n  return {name}_run({run_arguments});\n}}",
             f"static const harness_model entry_{n} = {{",
-            f"  {macro}_ARENA_BYTES, {state_bytes}, {counts}, slots_{n},",
+            f"  {room} + {macro}_ARENA_BYTES, {state_bytes}, {counts}, slots_{n},",
             f"  {load}, {reset}, run_{n}}};",
         ]
     )
+
+
+def _length_bytes(plan: ExportPlan) -> int:
+    """Twice the alignment divides this, so the arena is aligned no better than it was."""
+    return 2 * plan.alignment * len(plan.lengths)
 
 
 def request(jobs: Sequence[VerificationJob]) -> Iterator[bytes]:
@@ -88,9 +100,11 @@ def request(jobs: Sequence[VerificationJob]) -> Iterator[bytes]:
         blob = code.blob or b""
         yield struct.pack("<II", len(samples), len(blob)) + blob
         for sample in samples:
+            lengths = lengths_of(sample, code.plan)
+            yield np.array([*lengths.values()], "<i4").tobytes().ljust(_length_bytes(code.plan))
             for slot, array in zip(code.plan.inputs, sample, strict=True):
-                assert array.nbytes == slot.size, slot
-                yield array.tobytes()
+                assert array.nbytes == slot.size or lengths, slot
+                yield array.tobytes().ljust(slot.size, b"\xff")
 
 
 class ReplyReader:
@@ -110,17 +124,18 @@ class ReplyReader:
 
     def reply(self, job: VerificationJob) -> Reply:
         (status,) = struct.unpack("<i", self._take(4))
-        return Reply(status, [self._run(job.code.plan) for _ in job.samples])
+        return Reply(status, [self._run(job.code.plan, sample) for sample in job.samples])
 
-    def _run(self, plan: ExportPlan) -> RunResult:
+    def _run(self, plan: ExportPlan, sample: Sequence[Array]) -> RunResult:
         status, stack_bytes, is_intact = struct.unpack("<iII", self._take(12))
         total = self._between(*self._times(2)) - self._run_cost
         marks = self._times(len(plan.manifest.steps) + 1)
         steps = [max(self._between(*pair) - self._mark_cost, 0) for pair in pairwise(marks)]
-        outputs = [
-            np.frombuffer(self._take(slot.size), slot.port.dtype.numpy).reshape(slot.shape)
-            for slot in plan.outputs
-        ]
+        outputs = []
+        for slot in plan.outputs:
+            shape = slot.shape_at(lengths_of(sample, plan))
+            elements = np.frombuffer(self._take(slot.size), slot.port.dtype.numpy, prod(shape))
+            outputs.append(elements.reshape(shape))
         instructions = total if self._board else None
         return RunResult(status, outputs, stack_bytes, bool(is_intact), instructions, steps)
 

@@ -1,10 +1,14 @@
 """Generates random test inputs, both white noise and smooth signals, for verification."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from roundel.ir import Array, DType, Tensor
+from roundel.errors import InputError
+from roundel.firmware.plan import ExportPlan
+from roundel.ir import Array, DType, Symbol, Tensor
+from roundel.ir.dims import as_symbol, format_shape
 
 #: For each run, the range of integers that may be indices or counts. The likeliest to be refused
 #: comes last, since that ends the comparison of a model with state.
@@ -21,6 +25,47 @@ def random_samples(inputs: Sequence[Tensor], fixed: Mapping[int, Array]) -> list
         ]
         for run in range(len(_PLAIN_RANGES))
     ]
+
+
+def samples_of_several_lengths(inputs: Sequence[Tensor], plan: ExportPlan) -> list[list[Array]]:
+    """Returns samples at both ends of each length's range, next to those, and in between."""
+    generator = np.random.default_rng(0)
+    choices = {}
+    for symbol, _, least in plan.lengths:
+        between = generator.integers(least, symbol.hint, 4, endpoint=True)
+        ends = [symbol.hint, least, least + 1, symbol.hint - 1]
+        choices[symbol] = np.clip([*ends, *between], least, symbol.hint).tolist()
+    samples = []
+    for run in range(2 * len(_PLAIN_RANGES)):
+        lengths = {symbol: values[run] for symbol, values in choices.items()}
+        # The maximum lengths suit the model, so this ends.
+        while not all(guard.holds(lengths) for guard in plan.manifest.guards):
+            lengths = {symbol: min(value + 1, symbol.hint) for symbol, value in lengths.items()}
+        pairs = zip(inputs, plan.inputs, strict=True)
+        sized = (replace(tensor, shape=slot.shape_at(lengths)) for tensor, slot in pairs)
+        samples.append([np.asarray(_values(t, run // 2, generator), t.dtype.numpy) for t in sized])
+    return samples
+
+
+def lengths_of(sample: Sequence[Array], plan: ExportPlan) -> dict[Symbol, int]:
+    """Returns the lengths that a run on the sample is given, or raises if it has no such run."""
+    sizes = {
+        as_symbol(dim): size
+        for slot, array in zip(plan.inputs, sample, strict=True)
+        for dim, size in zip(slot.port.shape, array.shape, strict=False)
+    }
+    lengths = {length.symbol: sizes[length.symbol] for length in plan.lengths}
+    if lengths and not (
+        all(least <= lengths[symbol] <= symbol.hint for symbol, _, least in plan.lengths)
+        and all(guard.holds(lengths) for guard in plan.manifest.guards)
+        and [slot.shape_at(lengths) for slot in plan.inputs] == [array.shape for array in sample]
+    ):
+        found = ", ".join(format_shape(array.shape) for array in sample)
+        taken = [format_shape(slot.port.shape) for slot in plan.inputs]
+        taken += [f"{n.least} <= {n.name} <= {n.greatest}" for n in plan.lengths]
+        taken += map(str, plan.manifest.guards)
+        raise InputError(f"a sample has the shape {found}, but the export takes {', '.join(taken)}")
+    return lengths
 
 
 def _values(tensor: Tensor, run: int, generator: np.random.Generator) -> Array:

@@ -125,7 +125,7 @@ MICRO = Runtime(
     "tflite-micro",
     support=lambda declaration: declaration.tflite_micro,
     has_every_builtin=False,
-    other_custom_codes=("CIRCULAR_BUFFER",),
+    other_custom_codes=("CIRCULAR_BUFFER", "ethos-u"),
     checks=(
         shared.activations,
         shared.scales,

@@ -13,6 +13,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 from roundel.ir import Tensor
+from roundel.ir.dims import is_static
 from roundel.kernels.candidates import Candidates, IsaFilter, any_isa
 from roundel.kernels.control import Action
 from roundel.kernels.copy import dense_copy
@@ -100,6 +101,8 @@ class LoweringCandidate:
     fuses_epilogue: bool = True
     #: Overrides the rule's preferred layout for the first input, unless it returns None.
     input_layout: Callable[[Any, Target, Border], Layout | None] = lambda *_: None
+    #: On a microcontroller, only a candidate with this is tried for symbolic shapes.
+    for_dynamic_firmware: bool = False
 
 
 class ElementwiseRule(NamedTuple):
@@ -166,6 +169,8 @@ def expression_candidate(
 
 def _candidates_for(op: Operator, target: Target) -> list[LoweringCandidate]:
     registered = _LOWERING_CANDIDATES[op.name].for_isa(target.isa)
+    if target.options.minimize_ram and not all(is_static(t.shape) for t in op.node.operands):
+        registered = [candidate for candidate in registered if candidate.for_dynamic_firmware]
     return [candidate for candidate in registered if candidate.when(op)]
 
 

@@ -1,4 +1,4 @@
-"""Declares the operator with which a compiled package calls a function of its application."""
+"""Declares the operator with which a package or firmware calls a function of its application."""
 
 from roundel.errors import ModelError
 from roundel.ir import Dim, DType, Tensor
@@ -9,6 +9,8 @@ from roundel.ops.core.declaration import InferredShape, Operator, operator
 SizeRule = int | tuple[int, int]
 #: The key, among a node's extras, of a `SizeRule` for each axis of each output.
 SIZE_RULES = "size_rules"
+#: The key of what exported C needs to print the call. A package's host makes the call instead.
+CALLEE = "callee"
 
 
 @operator("CALL_CUSTOM")

@@ -14,6 +14,7 @@ from roundel.ir import Graph, Model, Node, Shape, Tensor
 from roundel.ir.dims import format_shape, surely_differ
 from roundel.ops import Operator, bind
 from roundel.ops.control.control_flow import ControlFlow
+from roundel.ops.control.ethos_u import is_ethos_u, scratch_tensors
 from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 from roundel.ops.core.linking import Linker
 from roundel.ops.core.node_shapes import fresh_symbol_prefix, output_shapes, shaped_outputs
@@ -189,7 +190,7 @@ def _check_wiring(graph: Graph) -> None:
     ready = {*graph.inputs, *(t for t in graph.tensors if t.data is not None or t.is_variable)}
     for node in graph.nodes:
         for tensor in node.operands:
-            if tensor not in ready:
+            if tensor not in ready and tensor not in scratch_tensors(node):
                 raise ModelError(f"{node}: reads tensor {tensor}, which nothing has written yet")
         for tensor in node.outputs:
             if tensor in ready and not tensor.is_variable:
@@ -216,5 +217,12 @@ def describe_obstacles(obstacles: Iterable[tuple[Node, str]]) -> list[str]:
 
 def raise_if_unsupported(obstacles: Iterable[tuple[Node, str]], remedy: str = "") -> None:
     """Raises one error that lists all the obstacles, if there are any."""
+    obstacles = list(obstacles)
+    for node, _ in obstacles:
+        if is_ethos_u(node):
+            raise UnsupportedError(
+                f"{node}: Vela has compiled it to commands that only an Ethos-U NPU can run",
+                remedy="use the model from before Vela, or write firmware with roundel export",
+            )
     if phrases := describe_obstacles(obstacles):
         raise UnsupportedError(f"unsupported operators: {', '.join(phrases)}", remedy=remedy)

@@ -3,16 +3,23 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from roundel.errors import UnsupportedError
 from roundel.formats.flatbuffer.tensors import named_indices, reindexed
 from roundel.ir import Graph, Model
+from roundel.ops.control.ethos_u import OFFLINE_PLAN, is_ethos_u
 
 #: Metadata that lays out memory, and so holds only for the shapes that it was made for.
-MEMORY_PLANS = frozenset({"OfflineMemoryAllocation", "ONE_execution_plan_table"})
+MEMORY_PLANS = frozenset({OFFLINE_PLAN, "ONE_execution_plan_table"})
 #: Metadata that speaks of nodes or tensors by their positions.
 BY_POSITION = MEMORY_PLANS | {"ONE_op_table", "ONE_source_table", "model_control_dependencies"}
 
 
 def without_metadata(model: Model, names: Collection[str]) -> Model:
+    if OFFLINE_PLAN in names and any(is_ethos_u(n) for graph in model.graphs for n in graph.nodes):
+        raise UnsupportedError(
+            "cannot change a model that Vela has compiled, whose commands rely on its memory plan",
+            remedy="change the model from before Vela, and compile that again",
+        )
     return replace(model, metadata=tuple(item for item in model.metadata if item[0] not in names))
 
 

@@ -1,5 +1,6 @@
 """Lowers a custom operator to a call of the host, which calls the application's function."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from roundel.ir import DType
@@ -8,7 +9,7 @@ from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.view import View
 from roundel.lang import I32, I64, U8
-from roundel.ops.control.custom_call import CallCustom
+from roundel.ops.control.custom_call import CALLEE, CallCustom
 
 #: The host supplies this function, which takes the handle and the frame.
 _CALL_CUSTOM = "roundel_call_custom"
@@ -33,8 +34,22 @@ class CallHost(Kernel):
         builder.call(_CALL_CUSTOM, I32, builder.pointer(self.handle).value, frame.value)
 
 
+@dataclass(frozen=True)
+class DirectCall(Kernel):
+    """Stands for a call that exported C makes in its entry function, and so has no code."""
+
+    callee: Hashable
+    handle: View
+    operands: tuple[View, ...]
+
+    def emit(self, builder: KernelBuilder) -> None:
+        pass
+
+
 @lowers(CallCustom)
 def call_custom(op: CallCustom, context: LoweringContext) -> list[Action]:
     operands = tuple(map(context.view, (*op.arguments, *op.outputs)))
+    if callee := op.node.extras[CALLEE]:
+        return [DirectCall(callee, context.view(op.handle), operands)]
     frame = View.scratch(DType.INT64, (sum(2 + view.rank for view in operands),))
     return [CallHost(context.view(op.handle), operands, frame)]

@@ -3,6 +3,7 @@
 Such a function cannot tell the compiler its outputs' shapes, so they come from the model's file.
 """
 
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,30 +13,49 @@ from roundel.formats.package.compiled import CustomCall, encode
 from roundel.ir import DType, Model, Node, Tensor
 from roundel.ir.dims import is_static
 from roundel.ops import OPERATORS
-from roundel.ops.control.custom_call import SIZE_RULES, CallCustom, SizeRule
+from roundel.ops.control.custom_call import CALLEE, SIZE_RULES, CallCustom, SizeRule
+from roundel.ops.control.ethos_u import is_ethos_u
 from roundel.ops.core.user_defined import UserOperator
 
 #: The most axes that `nnfw_tensorinfo` holds.
-_MAX_RANK = 6
+MAX_RANK = 6
 
 
 def with_custom_calls(model: Model) -> tuple[Model, list[bytes]]:
     """Returns the model, and the encoded `CustomCall` that is the handle of each distinct call."""
+    records: dict[CustomCall, bytes] = {}
+    model = with_calls(model, lambda call: (records.setdefault(call, encode(call)), None))
+    return model, list(records.values())
+
+
+def with_calls(model: Model, describe: Callable[[CustomCall], tuple[bytes, Hashable]]) -> Model:
+    """Replaces the operators, given a function that returns each call's handle and `CALLEE`."""
     handles: dict[bytes, Tensor] = {}
 
     def lowered(node: Node) -> Node:
         declaration = OPERATORS.get(node.kind, UserOperator)
-        if node.op != "CUSTOM" or not issubclass(declaration, UserOperator):
+        if node.op != "CUSTOM" or not issubclass(declaration, UserOperator) or is_ethos_u(node):
             return node
         with located(node):
-            record = encode(_describe(node))
+            stored, callee = describe(_describe(node))
             rules = tuple(_size_rules(output, node.operands) for output in node.outputs)
-        handle = handles.setdefault(record, Tensor.constant("", np.frombuffer(record, np.uint8)))
-        inputs, extras = (handle, *node.operands), {SIZE_RULES: rules}
-        return Node(CallCustom.name, inputs, node.outputs, origin=node.origin, extras=extras)
+        handle = handles.setdefault(stored, Tensor.constant("", np.frombuffer(stored, np.uint8)))
+        return call_node(node, handle, node.operands, node.outputs, rules, callee)
 
     graphs = tuple(replace(graph, nodes=tuple(map(lowered, graph.nodes))) for graph in model.graphs)
-    return replace(model, graphs=graphs) if handles else model, list(handles)
+    return replace(model, graphs=graphs) if handles else model
+
+
+def call_node(
+    original: Node,
+    handle: Tensor,
+    arguments: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    rules: Sequence[tuple[SizeRule, ...]],
+    callee: Hashable,
+) -> Node:
+    inputs, extras = (handle, *arguments), {SIZE_RULES: rules, CALLEE: callee}
+    return Node(CallCustom.name, inputs, tuple(outputs), origin=original.origin, extras=extras)
 
 
 def all_outputs_follow_inputs(model: Model) -> bool:
@@ -47,9 +67,9 @@ def all_outputs_follow_inputs(model: Model) -> bool:
 
 def _describe(node: Node) -> CustomCall:
     for tensor in (*node.operands, *node.outputs):
-        if tensor.dtype is DType.STRING or tensor.rank > _MAX_RANK:
+        if tensor.dtype is DType.STRING or tensor.rank > MAX_RANK:
             raise UnsupportedError(
-                f"a function in C cannot be given {tensor}, but only numbers in {_MAX_RANK} axes",
+                f"a function in C cannot be given {tensor}, but only numbers in {MAX_RANK} axes",
                 remedy="use Session",
             )
     options = node.extras.get("custom_options")
