@@ -165,9 +165,9 @@ class Assembler:
         self("le", LR, top)
 
     @contextmanager
-    def tail_predicated_loop(self, elements: Register) -> Iterator[None]:
-        """Records a low-overhead loop over four elements at a time, with a predicated tail."""
-        self("dlstp.32", LR, elements)
+    def tail_predicated_loop(self, elements: Register, bits: int = 32) -> Iterator[None]:
+        """Records a low-overhead loop over a vector at a time, with a predicated tail."""
+        self(f"dlstp.{bits}", LR, elements)
         top = self.label()
         yield
         self("letp", LR, top)

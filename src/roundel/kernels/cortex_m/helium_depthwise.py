@@ -14,6 +14,7 @@ from roundel.ir import Array
 from roundel.ir.dims import shape_hint
 from roundel.kernels.copy import copy_run
 from roundel.kernels.cortex_m.channel_planes import PlanarDepthwise, RowGroup
+from roundel.kernels.cortex_m.helium_microkernel import lane_offsets
 from roundel.kernels.cortex_m.im2col import in_steps
 from roundel.kernels.cortex_m.requantize import ChannelParams, as_words
 from roundel.kernels.images.window import Window
@@ -79,7 +80,7 @@ class HeliumDepthwise(PlanarDepthwise):
         pixel_bytes, pitch = depth * self.element_bytes, self._place(0, 1)
         step = self.window.row_axis.stride * width * pixel_bytes
         plane = Cursor(a, R[0], _REACH)
-        _lane_offsets(a, Q[1], step)
+        lane_offsets(a, Q[1], step)
         with a.tail_predicated_loop(R[2]):
             for columns in a.pieces(width, _UNROLLED_COPIES, R[3]):
                 for column in range(columns):
@@ -95,7 +96,7 @@ class HeliumDepthwise(PlanarDepthwise):
         a = Assembler("filter", "One channel's rows.", "plane", "params", "output", "rows")
         *_, width, channels = shape_hint(self.epilogue.output.shape)
         pixel_bytes = channels * self.element_bytes
-        _lane_offsets(a, _ROW_OFFSETS, width * pixel_bytes)
+        lane_offsets(a, _ROW_OFFSETS, width * pixel_bytes)
         a.load_words([_BIAS, *_FACTORS], R[1])
         saved = frozenset((R[0], R[2], R[3], R[12]))
         for columns in a.pieces(width, len(_ACCUMULATORS), R[12]):
@@ -138,10 +139,3 @@ class HeliumDepthwise(PlanarDepthwise):
             results.go(column * pixel_bytes)
             a(f"vstr{self.size_suffix}.32", accumulator, Address(R[2], _ROW_OFFSETS))
         results.next_origin(_LANES * width * pixel_bytes)
-
-
-def _lane_offsets(a: Assembler, vector: Register, step: int) -> None:
-    a.constant(R[12], 0)
-    a("vidup.u32", vector, R[12], 1)
-    a.constant(R[12], step)
-    a("vmul.i32", vector, vector, R[12])

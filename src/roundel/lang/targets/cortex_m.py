@@ -4,6 +4,7 @@ from functools import cache
 
 from roundel.lang.pointers import Pointer
 from roundel.lang.syntax import Intrinsic
+from roundel.lang.targets.dsp import Dsp
 from roundel.lang.targets.microcontroller import Microcontroller
 from roundel.lang.targets.registry import register_device
 from roundel.lang.types import F32, I16, I32, U32, lanes_for
@@ -62,7 +63,7 @@ static INLINE {vector} {name}(const float_m *from) {{
     return Intrinsic("", f"{name}({{0}})", "", definition)
 
 
-class Armv7EM(Microcontroller):
+class Armv7EM(Dsp):
     """Cortex-M4, with the DSP extension and usually an FPU."""
 
     def load_floats(self, first: Pointer, count: int) -> list[Value]:
@@ -100,7 +101,30 @@ def _instruction(name: str, *arguments: Value) -> Value:
     return arguments[0].builder.intrinsic(intrinsic, I32.of(4), *arguments)
 
 
-class Helium(Microcontroller):
+def _gather(table: Pointer, indices: Value) -> Value:
+    """Loads four integers by their indices, and widens them to int32."""
+    size = {8: "bq_gather", 16: "hq_gather_shifted", 32: "wq_gather_shifted"}[table.element.bits]
+    name = f"vldr{size}_offset_{'s' if table.element.is_signed else 'u'}32"
+    intrinsic = Intrinsic("", f"{name}({{0}}, (uint32x4_t){{1}})", "arm_mve.h")
+    return indices.builder.intrinsic(intrinsic, I32.of(4), table.value, indices)
+
+
+class Helium(Dsp):
+    def rounded_high_word(self, x: Value, factor: Value) -> Value:
+        if x.lanes != self.lanes:
+            return super().rounded_high_word(x, factor)
+        return _instruction("vrmulhq_s32", *x.broadcast_with(factor))
+
+    def look_up(self, table: Pointer, indices: Value) -> Value:
+        if indices.lanes != self.lanes or table.element != I32:
+            return super().look_up(table, indices)
+        return _gather(table, indices)
+
+    def translate(self, table: Pointer, codes: Value) -> Value:
+        if codes.lanes != self.lanes:
+            return super().translate(table, codes)
+        return _gather(table, codes & (2**table.element.bits - 1))
+
     def muladd_scalar(self, vector: Value, bits: Value, addend: Value) -> Value:
         """Returns vector * x + addend, where the float x is in a core register as its bits."""
         if vector.lanes != self.lanes or vector.builder.strict:

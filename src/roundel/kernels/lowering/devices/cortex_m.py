@@ -1,4 +1,4 @@
-"""Lowers int8 layers to the Cortex-M assembly kernels, for the DSP extension or for Helium.
+"""Lowers int8 layers, and 16x8 depthwise ones, to assembly for the DSP extension or for Helium.
 
 A layer that those kernels cannot take is declined, and gets the portable kernels.
 """
@@ -11,6 +11,7 @@ from roundel.kernels.candidates import with_feature
 from roundel.kernels.cortex_m.channel_planes import MAX_TAPS
 from roundel.kernels.cortex_m.dsp_convolution import DspConvolution
 from roundel.kernels.cortex_m.dsp_depthwise import DspDepthwise, fits_registers
+from roundel.kernels.cortex_m.epilogues import int16_channel_params
 from roundel.kernels.cortex_m.helium_convolution import HeliumConvolution
 from roundel.kernels.cortex_m.helium_depthwise import HeliumDepthwise
 from roundel.kernels.cortex_m.requantize import ChannelParams
@@ -58,6 +59,19 @@ def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Kernel
     return _gemm(context.target, as_window(layer.x), layer.gemm, output)
 
 
+def _is_16x8(op: Weighted) -> bool:
+    return op.x.dtype is op.output.dtype is DType.INT16
+
+
+@_candidate(DepthwiseConv2D, when=_is_16x8)
+def int16_depthwise(op: DepthwiseConv2D, context: LoweringContext) -> list[Kernel] | None:
+    if op.x.shape[3] == 1 or 0 in op.x.shape:
+        return None
+    layer = conv_operands(op, context)
+    window, output = window_of(op, context, layer.x), context.view(op.output)
+    return _planar(context.target, window, int16_channel_params(layer.gemm), output)
+
+
 def _gemm(
     target: Target, window: Window, linear: GemmOperands, output: View
 ) -> list[Kernel] | None:
@@ -72,7 +86,12 @@ def _gemm(
 def _depthwise(
     target: Target, window: Window, linear: GemmOperands, output: View
 ) -> list[Kernel] | None:
-    layer = ChannelParams.of(linear, window.image)
+    return _planar(target, window, ChannelParams.of(linear, window.image), output)
+
+
+def _planar(
+    target: Target, window: Window, layer: ChannelParams | None, output: View
+) -> list[Kernel] | None:
     has_helium = "mve" in target.isa.features
     if layer is None or layer.filters[0].size > MAX_TAPS:
         return None

@@ -127,14 +127,20 @@ def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Kernel
     return [*before, *matmul(context.target, x, linear, finish)]
 
 
-@lowers(BatchMatMul, BatchMatMulV2, MatMul, layouts=Layouts.UNSIGNED, fuses_epilogue=always)
-def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel]:
+def product_operands(op: MatrixProduct, context: LoweringContext) -> tuple[View, View]:
+    """Returns a product's operands as [*batch, rows, depth] and [*batch, columns, depth]."""
+
     def matrices(view: View, transposed: bool) -> View:
         view = view.broadcast((*op.output.shape[:-2], *view.shape[-2:]))
         return view.adjoint() if transposed else view
 
     x = matrices(context.view(op.lhs), op.transposed[0])
-    weights = matrices(context.view(op.rhs), not op.transposed[1])
+    return x, matrices(context.view(op.rhs), not op.transposed[1])
+
+
+@lowers(BatchMatMul, BatchMatMulV2, MatMul, layouts=Layouts.UNSIGNED, fuses_epilogue=always)
+def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel]:
+    x, weights = product_operands(op, context)
     if op.arithmetic is Arithmetic.HYBRID:
         asymmetric = op.quantizes_asymmetrically
         return hybrid_matmul(

@@ -68,7 +68,7 @@ class LayerOperands(NamedTuple):
             input_limits=source.dtype.limits,
             output_type=op.output.dtype,
             wide=op.arithmetic is Arithmetic.WIDE,
-            is_int4=weights.file_dtype is DType.INT4 and not op.weight_zero_points.any(),
+            is_int4=_is_int4(op),
         )
         return cls(x, gemm, context.epilogue, setup)
 
@@ -85,13 +85,17 @@ class LayerOperands(NamedTuple):
     ) -> "LayerOperands":
         """Prepares a hybrid layer, whose input is `gain` times what `inputs` stand for."""
         inputs = inputs.reshaped((*op.output.shape[: -op.hybrid_axes], *[1] * op.hybrid_axes))
-        plain = inputs.gemm_operands(filters)
+        plain = replace(inputs.gemm_operands(filters), is_int4=_is_int4(op))
 
         def finish(sums: Expression) -> Epilogue:
             real = inputs.dequantize(sums, plain, op.operands[1].scales * gain)
             return context.epilogue(clamp(add(real, bias) if bias else real, *op.bounds))
 
         return cls(inputs.values, plain, finish, [*setup, *inputs.kernels], inputs.zero_points)
+
+
+def _is_int4(op: WeightedSum) -> bool:
+    return op.operands[1].file_dtype is DType.INT4 and not op.weight_zero_points.any()
 
 
 def _computed(expression: Expression, dtype: DType, like: View, setup: list[Kernel]) -> View:
