@@ -154,6 +154,7 @@ def test_random_layers(target):
     [
         ("FULLY_CONNECTED", F32, [1, 256], [32, 256]),
         ("CONV_2D", I16, [1, 4, 4, 32], [16, 3, 3, 32]),
+        ("DEPTHWISE_CONV_2D", I8, [1, 9, 9, 32], [1, 13, 5, 32]),
     ],
 )
 def test_4_bit_weights_stay_packed(target, layer):

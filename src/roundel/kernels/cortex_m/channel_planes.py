@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from roundel.ir import Array, DType
 from roundel.ir.dims import ceil_div, shape_hint
+from roundel.kernels.cortex_m.int4_channels import Int4Channels, WeightWords
 from roundel.kernels.cortex_m.requantize import AnyRequantEmitter, ChannelParams
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.images.window import Window, images_in_range
@@ -49,14 +50,20 @@ class PlanarDepthwise(Windowed):
     #: The input's zero point.
     fill: View
     plane: View
+    #: If the weights have four bits, `params` is scratch for one channel, unpacked from this.
+    int4: Int4Channels | None = None
 
     @classmethod
     def of(
         cls, window: Window, layer: ChannelParams, output: View, fill: View, most_bytes: int
     ) -> Self:
-        params = View.constant(cls.packed(window, layer))
+        words = cls.packed(window, layer)
+        params, int4 = View.constant(words), None
+        if layer.is_int4:
+            params = View.scratch(DType.INT32, (1, words.shape[1]))
+            int4 = Int4Channels.of(words, cls.weight_words(layer, words.shape[1]))
         blank = View.scratch(DType.INT8, (0,))
-        kernel = cls(window, Epilogue(output), layer.requant, params, fill, blank)
+        kernel = cls(window, Epilogue(output), layer.requant, params, fill, blank, int4)
         rows = require_static(window.outputs[0])
         while rows > kernel.grain and kernel.plane_for(rows).size_in_bytes > most_bytes:
             rows = max(rows * 7 // 8 // kernel.grain, 1) * kernel.grain
@@ -64,6 +71,11 @@ class PlanarDepthwise(Windowed):
 
     @classmethod
     def packed(cls, window: Window, layer: ChannelParams) -> Array:
+        raise NotImplementedError
+
+    @classmethod
+    def weight_words(cls, layer: ChannelParams, words: int) -> WeightWords:
+        """Returns where the weights are among the `words` that `packed` gives each channel."""
         raise NotImplementedError
 
     def plane_for(self, rows: int) -> View:
@@ -149,7 +161,12 @@ class PlanarDepthwise(Windowed):
             builder.run(
                 self.filter_routine(),
                 builder.pointer(self.plane),
-                builder.pointer(self.params, [channel]),
+                self._params_of(builder, channel),
                 builder.pointer(output, [*batch, row, 0, channel]),
                 rows,
             )
+
+    def _params_of(self, builder: KernelBuilder, channel: Index) -> Pointer:
+        if self.int4 is None:
+            return builder.pointer(self.params, [channel])
+        return self.int4.unpack(builder, channel, self.params)

@@ -9,6 +9,7 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.ir.dims import shape_hint
 from roundel.kernels.cortex_m.channel_planes import PlanarDepthwise, RowGroup
+from roundel.kernels.cortex_m.int4_channels import WeightWords
 from roundel.kernels.cortex_m.requantize import ChannelParams, as_words
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
@@ -82,6 +83,12 @@ class DspDepthwise(PlanarDepthwise):
     def _row_step(self) -> int:
         """The bytes of the plane between the windows of one output row and the next."""
         return 2 * self.window.row_axis.stride * self._pitch
+
+    @classmethod
+    def weight_words(cls, layer: ChannelParams, words: int) -> WeightWords:
+        return WeightWords(
+            layer.biases[0].size, words - layer.factors.shape[1], DType.INT16, shift=1
+        )
 
     def plane_for(self, rows: int) -> View:
         return View.scratch(DType.INT16, (self.window.row_axis.reach(rows), self._pitch))

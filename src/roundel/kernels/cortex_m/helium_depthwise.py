@@ -10,12 +10,13 @@ from math import prod
 
 import numpy as np
 
-from roundel.ir import Array
+from roundel.ir import Array, DType
 from roundel.ir.dims import shape_hint
 from roundel.kernels.copy import copy_run
 from roundel.kernels.cortex_m.channel_planes import PlanarDepthwise, RowGroup
 from roundel.kernels.cortex_m.helium_microkernel import lane_offsets
 from roundel.kernels.cortex_m.im2col import in_steps
+from roundel.kernels.cortex_m.int4_channels import WeightWords
 from roundel.kernels.cortex_m.requantize import ChannelParams, as_words
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
@@ -48,6 +49,10 @@ class HeliumDepthwise(PlanarDepthwise):
     def _remainders(self) -> list[int]:
         row_axis = self.window.row_axis
         return sorted({tap * row_axis.dilation % row_axis.stride for tap in range(row_axis.taps)})
+
+    @classmethod
+    def weight_words(cls, layer: ChannelParams, words: int) -> WeightWords:
+        return WeightWords(1 + len(_FACTORS), words, DType.INT8)
 
     def plane_for(self, rows: int) -> View:
         row_axis = self.window.row_axis

@@ -83,28 +83,26 @@ class Im2colConvolution(Windowed):
 
     def emit(self, builder: KernelBuilder) -> None:
         output = self.epilogue.output
-        for first, patches in self.tiles(builder, builder.start, builder.stop):
-            self.multiply(
-                builder, patches, builder.pointer(output) + first * require_static(output.shape[-1])
-            )
+        for first in self.tiles(builder, builder.start, builder.stop):
+            results = builder.pointer(output) + first * require_static(output.shape[-1])
+            self.multiply(builder, self.patches_from(builder, first), results)
 
-    def tiles(
-        self, builder: KernelBuilder, start: Index, stop: Index
-    ) -> Iterator[tuple[Index, Pointer]]:
-        """Yields, inside a loop over a range of rows, each tile's first pixel and its patches."""
-        image, shape = self.window.image, shape_hint(self.epilogue.output.shape[:-1])
-        per_row = prod(shape) // require_static(self.rows)
+    def tiles(self, builder: KernelBuilder, start: Index, stop: Index) -> Iterator[Index]:
+        """Yields, inside a loop over a range of rows, the number of each tile's first pixel."""
+        per_row = prod(shape_hint(self.epilogue.output.shape[:-1])) // require_static(self.rows)
         end = stop * per_row
         with builder.loop(start * per_row, end, self.pixels) as wanted:
-            first = minimum(wanted, end - self.pixels) if per_row % self.pixels else wanted
-            if self.patches is None:
-                patches = builder.pointer(image) + first * require_static(image.shape[-1])
-            else:
-                patches = builder.pointer(self.patches)
-                with builder.loop(0, self.pixels) as pixel:
-                    patch = builder.pointer(self.patches, [pixel])
-                    self._gather(builder, patch, builder.unravel(first + pixel, shape))
-            yield first, patches
+            yield minimum(wanted, end - self.pixels) if per_row % self.pixels else wanted
+
+    def patches_from(self, builder: KernelBuilder, first: Index) -> Pointer:
+        """Returns the patches from a pixel on, after gathering as many as the scratch holds."""
+        image, shape = self.window.image, shape_hint(self.epilogue.output.shape[:-1])
+        if self.patches is None:
+            return builder.pointer(image) + first * require_static(image.shape[-1])
+        with builder.loop(0, require_static(self.patches.shape[0])) as pixel:
+            patch = builder.pointer(self.patches, [pixel])
+            self._gather(builder, patch, builder.unravel(first + pixel, shape))
+        return builder.pointer(self.patches)
 
     def multiply(self, builder: KernelBuilder, patches: Pointer, output: Pointer) -> None:
         raise NotImplementedError

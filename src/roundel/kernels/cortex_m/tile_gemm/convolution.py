@@ -81,11 +81,13 @@ class TileConvolution(Im2colConvolution):
         """`zero_points` are those of the inputs and of the weights."""
         pixels, depth = microkernel.pixels, microkernel.steps * microkernel.step
         weight_zero_point = np.array(zero_points[1] + microkernel.weight_offset, np.int32)
-        sums = microkernel.sums_scratch()
+        sums, patches = microkernel.sums_scratch(), patch_scratch(window, depth)
+        if patches and microkernel.widens:
+            patches = View.scratch(patches.dtype, (1, depth))
         return cls(
             window,
             epilogue,
-            patch_scratch(window, depth),
+            patches,
             View.constant(np.array(zero_points[0], np.int8)),
             microkernel,
             chunk,
@@ -112,19 +114,27 @@ class TileConvolution(Im2colConvolution):
 
     def emit_rows(self, builder: KernelBuilder, start: Index, stop: Index) -> None:
         microkernel = self.microkernel
-        for pixel, patches in self.tiles(builder, start, stop):
-            inputs = patches
-            if self.halfwords is not None:
-                inputs, offset = (
-                    builder.pointer(self.halfwords),
-                    -builder.pointer(self.fill).load().to(I32),
-                )
-                builder.run(
-                    microkernel.widen_routine(), inputs, patches, self._input_sums(builder), offset
-                )
+        for pixel in self.tiles(builder, start, stop):
+            inputs = (self._widened if self.halfwords else self.patches_from)(builder, pixel)
             for channel, count in builder.sweep(0, microkernel.channels, BLOCK):
                 self._multiply_block(builder, inputs.to(I8), channel, count)
                 self._finish_block(builder, pixel, channel, count)
+
+    def _widened(self, builder: KernelBuilder, first: Index) -> Pointer:
+        """Widens a tile's patches. Gathered ones go one at a time, so they share their scratch."""
+        assert self.halfwords is not None
+        microkernel, halfwords = self.microkernel, builder.pointer(self.halfwords)
+        offset = -builder.pointer(self.fill).load().to(I32)
+        together = 1 if self.patches else self.pixels
+        with builder.loop(0, self.pixels // together) as pixel:
+            builder.run(
+                microkernel.widen_routine(together),
+                halfwords + pixel * (microkernel.pixel_step // 4),
+                self.patches_from(builder, first + pixel),
+                self._input_sums(builder) + pixel,
+                offset,
+            )
+        return halfwords
 
     def _input_sums(self, builder: KernelBuilder) -> Pointer:
         assert self.halfwords is not None

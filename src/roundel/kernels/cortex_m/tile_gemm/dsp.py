@@ -60,6 +60,10 @@ class DspMicrokernel(TileMicrokernel):
         return 2 * self.step * self.pixels
 
     @property
+    def pixel_step(self) -> int:
+        return 4
+
+    @property
     def weight_offset(self) -> int:
         return 8 if self.is_int4 else 0
 
@@ -109,7 +113,7 @@ class DspMicrokernel(TileMicrokernel):
                         weight = (source + (number * filter_stride + k * depth_stride)).load()
                         (into + place).store(weight)
 
-    def widen_routine(self) -> Routine:
+    def widen_routine(self, pixels: int) -> Routine:
         purpose = "Interleaves the patches as int16."
         a = Assembler("interleave", purpose, "halfwords", "patches", "input_sums", "offset")
         halfwords, patches, input_sums, offset, *halves, total, ones = R[:8]
@@ -117,7 +121,7 @@ class DspMicrokernel(TileMicrokernel):
             a("pkhbt", offset, offset, Shifted(offset, "lsl", 16))
         if self.sums_inputs:
             a("mov", ones, _BOTH_ONE)
-        with a.repeat(R[12], self.pixels):
+        with a.repeat(R[12], pixels):
             if self.sums_inputs:
                 a("mov", total, 0)
             for steps in a.pieces(self.steps, 2 * _UNROLL, LR):
@@ -129,7 +133,7 @@ class DspMicrokernel(TileMicrokernel):
                         a("smlad", total, half, ones, total)
             if self.sums_inputs:
                 a("str", total, PostIndexed(input_sums, 4))
-            a.offset(halfwords, halfwords, 4 - self.steps * self.input_step)
+            a.offset(halfwords, halfwords, self.pixel_step - self.steps * self.input_step)
         return a.finish()
 
     def _load_widened(

@@ -44,6 +44,10 @@ class HeliumMicrokernel(TileMicrokernel):
     def input_step(self) -> int:
         return VECTOR_BYTES
 
+    @property
+    def pixel_step(self) -> int:
+        return self.steps * VECTOR_BYTES
+
     def _products(self, steps: int) -> DotProducts:
         return DotProducts(self.pixels, steps, self.steps, self.block, self._bits, self.is_int4)
 
@@ -80,11 +84,11 @@ class HeliumMicrokernel(TileMicrokernel):
             a.offset(weights, weights, filters * filter_stride)
         return a.finish()
 
-    def widen_routine(self) -> Routine:
+    def widen_routine(self, pixels: int) -> Routine:
         purpose = "Widens the patches to int16."
         a = Assembler("widen", purpose, "halfwords", "patches", "input_sums", "offset")
         halfwords, patches, input_sums, offset, total = R[:5]
-        for _ in range(self.pixels):
+        for _ in range(pixels):
             is_unrolled = self.steps < _UNROLL
             if self.sums_inputs and not is_unrolled:
                 a("mov", total, 0)

@@ -50,6 +50,11 @@ class TileMicrokernel:
         raise NotImplementedError
 
     @property
+    def pixel_step(self) -> int:
+        """The distance in bytes from one pixel's widened inputs to the next's."""
+        raise NotImplementedError
+
+    @property
     def weight_offset(self) -> int:
         """What `pack` adds to each weight. It then acts as their zero point."""
         return 0
@@ -90,8 +95,8 @@ class TileMicrokernel:
         """Packs int8 [channel, depth] at run time, from `first` on. Padding is left as it is."""
         raise NotImplementedError
 
-    def widen_routine(self) -> Routine:
-        """Returns the routine that takes the int16 scratch and the patches.
+    def widen_routine(self, pixels: int) -> Routine:
+        """Returns the routine that takes the int16 scratch and so many pixels' patches.
 
         It also takes an address for each pixel's sum of inputs, and the negated zero point.
         """
