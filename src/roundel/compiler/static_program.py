@@ -46,7 +46,7 @@ def compile_static(
     layers keep their shapes whatever their weights are. May raise `NeedsStaticShapeError`.
     Shapes may be symbolic if `largest` bounds each size. No steps are then fused by rows.
     """
-    target = target.with_strict_floats(graph.strict)
+    target = target.with_strict_floats(graph.strict).with_options(any_weights=any_weights)
     graph = for_session(graph)
     graph = graph if any_weights else without_unread_channels(graph)
     lowered = lower_graph(min_peak_memory_order(graph), target)

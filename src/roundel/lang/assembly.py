@@ -52,9 +52,10 @@ class Shifted(NamedTuple):
 
 
 class Label(NamedTuple):
-    """The target of a loop's backward branch."""
+    """The target of a loop's backward branch, or of a forward one."""
 
     number: int
+    is_ahead: bool = False
 
 
 class Condition(NamedTuple):
@@ -113,6 +114,14 @@ class Assembler:
         label = Label(next(self._labels))
         self._lines.append(label)
         return label
+
+    @contextmanager
+    def skipped_if(self, condition: str) -> Iterator[None]:
+        """Records instructions that are branched over if the flags meet the condition."""
+        label = Label(next(self._labels), is_ahead=True)
+        self(f"b{condition}", label)
+        yield
+        self._lines.append(label)
 
     def constant(self, register: Register, number: int) -> None:
         high, low = divmod(number % 2**32, 2**16)

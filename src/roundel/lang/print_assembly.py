@@ -74,8 +74,8 @@ def _format(operand: Operand) -> str:
             return f"[{_format(base)}], #{step}"
         case Shifted(register, kind, bits):
             return f"{_format(register)}, {kind} #{bits}"
-        case Label(number):
-            return f"{number}b"
+        case Label(number, is_ahead):
+            return f"{number}{'f' if is_ahead else 'b'}"
         case Condition(name):
             return name
         case frozenset():

@@ -2,4 +2,5 @@
 
 Their inner loops need every register, so they are whole functions of assembly (`lang.assembly`).
 `im2col` and `channel_planes` are the loops that call them, and `requantize` is their epilogue.
+`load_scheduler` groups the M4's loads, which are cheaper in runs.
 """

@@ -20,6 +20,10 @@ from roundel.lang.assembly import Assembler, Condition, Register, Shifted
 _MAX_SHIFT_WITH_ZERO_POINT = 22
 #: Accumulators below this still fit int32 when scaled by 256.
 SMALL_SUM = 2**23
+#: A doubled weight still fits a halfword when it is shifted this far.
+_MAX_WEIGHT_SHIFT = 7
+#: It serves most depthwise layers, which can then share their code.
+_USUAL_COMMON_SHIFT = 11
 #: Helium saturates a byte by moving it to the top of its lane.
 _TOP_BYTE = 24
 
@@ -32,19 +36,25 @@ class RequantEmitter(NamedTuple):
     has_negatives: bool
     #: What is added after the shift, if it could not go into the addends.
     late_zero_point: int
+    #: The shift of every channel, if `ChannelParams.with_common_shift` found one.
+    common_shift: int | None = None
 
     def on_scalar(
         self, a: Assembler, doubled: Register, factors: Sequence[Register], spare: Register
     ) -> None:
         """Requantizes a core register that holds twice the accumulator, in place."""
-        mantissa, addend, shift = factors
         x = doubled
-        a("smmlar", spare if self.has_negatives else x, x, mantissa, addend)
-        if self.has_negatives:
-            a("add", x, spare, Shifted(x, "asr", 31))
-        a("asr", x, x, shift)
-        a.offset(x, x, self.late_zero_point)
-        a("ssat", x, 8, x)
+        if self.common_shift is None:
+            mantissa, addend, shift = factors
+            a("smmlar", spare if self.has_negatives else x, x, mantissa, addend)
+            if self.has_negatives:
+                a("add", x, spare, Shifted(x, "asr", 31))
+            a("asr", x, x, shift)
+            a.offset(x, x, self.late_zero_point)
+            a("ssat", x, 8, x)
+        else:
+            a("smmla", x, x, *factors[:2])
+            a("ssat", x, 8, Shifted(x, "asr", self.common_shift))
         for bound, limit, beyond in zip(self.bounds, I8.limits, ("lt", "gt"), strict=True):
             if bound != limit:
                 a("cmp", x, bound)
@@ -166,6 +176,35 @@ class ChannelParams(NamedTuple):
             int((accumulator_bound * live).max()),
             RequantEmitter((low, high), low < zero_point, late_zero_point),
             operands.is_int4,
+        )
+
+    def with_common_shift(self) -> "ChannelParams":
+        """Scales each channel's weights so that all have one shift, which SSAT applies for free.
+
+        This is for kernels that store int16 weights. The high multiply then has spare low bits, so
+        the addend does its rounding. A layer whose shifts are far apart is returned as it is.
+        """
+        requant = self.requant
+        if not isinstance(requant, RequantEmitter) or requant.has_negatives:
+            return self
+        mantissa, addend, shift = self.factors.T
+        used = shift[mantissa != 0]
+        if not used.size or self.accumulator_bound >= SMALL_SUM:
+            return self
+        least, most = int(used.max()) + 1, int(used.min()) + _MAX_WEIGHT_SHIFT
+        if least > min(most, _MAX_SHIFT_WITH_ZERO_POINT):
+            return self
+        common = min(max(_USUAL_COMMON_SHIFT, least), most)
+        # A channel without a mantissa is a constant, which needs no weights.
+        is_live = mantissa != 0
+        scale = np.where(is_live, 1 << np.maximum(common - shift, 0), 0)
+        addend = np.where(is_live, addend * scale + scale // 2, addend >> shift << common)
+        return self._replace(
+            filters=self.filters * scale.reshape(-1, 1, 1, 1),
+            biases=self.biases * scale,
+            factors=np.stack([mantissa, addend], axis=1),
+            accumulator_bound=self.accumulator_bound * int(scale.max()),
+            requant=requant._replace(common_shift=common),
         )
 
     @property

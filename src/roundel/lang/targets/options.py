@@ -18,6 +18,8 @@ class CompileOptions:
     strict: bool = False
     #: Whether memory is scarce. Buffers are then dense, and no scratch is to exceed `cache_bytes`.
     minimize_ram: bool = False
+    #: Whether other weights may replace these, so that the code should depend little on them.
+    any_weights: bool = False
     #: The working set that tiling aims for, which is the size of the L1 data cache on a host.
     cache_bytes: int = 32 << 10
     #: What the address of every buffer is a multiple of.

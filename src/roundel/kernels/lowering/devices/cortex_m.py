@@ -12,11 +12,15 @@ from roundel.kernels.cortex_m.channel_planes import MAX_TAPS
 from roundel.kernels.cortex_m.dsp_convolution import DspConvolution
 from roundel.kernels.cortex_m.dsp_depthwise import DspDepthwise, fits_registers
 from roundel.kernels.cortex_m.epilogues import int16_channel_params
+
+from roundel.kernels.cortex_m.dsp_packed_convolution import DspPackedConvolution, has_small_sums
+from roundel.kernels.cortex_m.dsp_pooling import LANES, DspAveragePool, suits_dsp_pooling
 from roundel.kernels.cortex_m.helium_convolution import HeliumConvolution
 from roundel.kernels.cortex_m.helium_depthwise import HeliumDepthwise
 from roundel.kernels.cortex_m.requantize import ChannelParams
 from roundel.kernels.gemm.matmul import as_window
 from roundel.kernels.gemm.operands import GemmOperands
+from roundel.kernels.images.pool import Pool
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.nn.convolution import (
@@ -24,11 +28,13 @@ from roundel.kernels.lowering.nn.convolution import (
     fully_connected_operands,
     window_of,
 )
+from roundel.kernels.lowering.nn.pooling import average_pool
 from roundel.kernels.lowering.registry import LoweringContext, lowering_candidate
 from roundel.kernels.view import View
 from roundel.lang.targets import Target
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.matmul import FullyConnected
+from roundel.ops.nn.pooling import AveragePool2D
 from roundel.ops.nn.weighted import Weighted
 
 
@@ -71,6 +77,19 @@ def int16_depthwise(op: DepthwiseConv2D, context: LoweringContext) -> list[Kerne
     window, output = window_of(op, context, layer.x), context.view(op.output)
     return _planar(context.target, window, int16_channel_params(layer.gemm), output)
 
+@lowering_candidate(
+    AveragePool2D,
+    priority=30,
+    isa=lambda isa: "dsp" in isa.features and "mve" not in isa.features,
+    when=lambda op: op.x.dtype is DType.INT8 and op.averages_stored_values,
+)
+def average_pool_by_words(op: AveragePool2D, context: LoweringContext) -> list[Kernel]:
+    (pool,) = average_pool(op, context)
+    if isinstance(pool, Pool) and suits_dsp_pooling(pool.window):
+        sums = View.scratch(DType.INT16, (LANES,))
+        return [DspAveragePool(pool.window, pool.epilogue, pool.reducer, sums)]
+    return [pool]
+
 
 def _gemm(
     target: Target, window: Window, linear: GemmOperands, output: View
@@ -79,7 +98,9 @@ def _gemm(
     if layer is None or layer.filters.shape[3] != window.image.shape[-1]:
         return None
     window, fill = _without_fill(window)
-    kernel = HeliumConvolution if "mve" in target.isa.features else DspConvolution
+    if "mve" in target.isa.features:
+        return [HeliumConvolution.of(window, layer, output, fill)]
+    kernel = DspPackedConvolution if has_small_sums(layer) and not layer.is_int4 else DspConvolution
     return [kernel.of(window, layer, output, fill)]
 
 
@@ -98,6 +119,8 @@ def _planar(
     if not (has_helium or fits_registers(window)):
         return None
     window, fill = _without_fill(window)
+    if not (has_helium or target.options.any_weights):
+        layer = layer.with_common_shift()
     kernel = HeliumDepthwise if has_helium else DspDepthwise
     return [kernel.of(window, layer, output, fill, target.options.cache_bytes)]
 
