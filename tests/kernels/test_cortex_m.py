@@ -9,6 +9,9 @@ from roundel.compiler.lower import lower_graph
 from roundel.firmware.code import target_named
 from roundel.ir import Quantization, Tensor
 from roundel.kernels.cortex_m.channel_planes import PlanarDepthwise
+from roundel.kernels.cortex_m.dsp_convolution import DspConvolution
+from roundel.kernels.cortex_m.dsp_packed_convolution import DspPackedConvolution
+from roundel.kernels.cortex_m.dsp_pooling import DspAveragePool
 from roundel.kernels.cortex_m.im2col import Im2colConvolution
 from roundel.ops.core.linking import link
 from tests.support.cases import examples
@@ -17,15 +20,18 @@ from tests.support.firmware import assert_exports_agree
 from tests.support.sketch import I8, Sketch
 
 CORES = ["cortex-m4", "cortex-m55"]
+UNIT = Quantization.of(1)
 #: A thorough run makes more programs.
 ROUNDS = range(max(settings().max_examples // 40, 1))
 
 
-def has_assembly(case, target):
+def kernels_of(case, target):
     steps = lower_graph(link(case.model), target_named(target)).steps
-    return any(
-        isinstance(a, Im2colConvolution | PlanarDepthwise) for step in steps for a in step.actions
-    )
+    return [action for step in steps for action in step.actions]
+
+
+def has_assembly(case, target):
+    return any(isinstance(k, Im2colConvolution | PlanarDepthwise) for k in kernels_of(case, target))
 
 
 def layer(op, image, filters, seed=0, **options):
@@ -77,6 +83,33 @@ def at_the_extremes(weight, depth):
     return sketch.case(sketch.add("FULLY_CONNECTED", x, weights, None, quantization=scale))
 
 
+def every_depthwise_sum(shifts):
+    """Two taps, weighted 1 and 127, make each sum from -2,000 to 2,000 in every channel."""
+    sketch, sums = Sketch(), np.arange(-2000, 2000)
+    coarse = np.round(sums / 127).astype(int)
+    x = np.stack([sums - 127 * coarse, coarse], axis=1).astype(np.int8)[None, ..., None]
+    # A mantissa of a half makes ties in both roundings.
+    scales = np.outer([0.5, 0.71], 2.0 ** -np.array(shifts)).reshape(-1)
+    weights = np.int8([1, 127]).reshape(1, 1, 2, 1).repeat(len(scales), 3)
+    output = sketch.add(
+        "DEPTHWISE_CONV_2D",
+        sketch.given(x.repeat(len(scales), 3), Quantization.of(1)),
+        Tensor.constant("w", weights, Quantization.of(scales, 0, 3)),
+        np.zeros(len(scales), np.int32),
+        quantization=Quantization.of(1, -128),
+        padding=1,
+    )
+    return sketch.case(output)
+
+
+def average(image, height, width, fill=None):
+    sketch = Sketch()
+    x = sketch.operand(image) if fill is None else sketch.given(np.full(image, fill, np.int8), UNIT)
+    sizes = {"filter_height": height, "filter_width": width, "stride_h": 2, "stride_w": 1}
+    pooled = sketch.add("AVERAGE_POOL_2D", x, padding=1, quantization=x.quantization, **sizes)
+    return sketch.case(pooled)
+
+
 CHOSEN = [
     layer("CONV_2D", [1, 7, 5, 3], [9, 3, 3, 3], stride_h=2, stride_w=2),
     layer("CONV_2D", [2, 1, 2, 32], [70, 3, 3, 32], per_channel=False),
@@ -107,3 +140,28 @@ def test_random_layers(target):
         cases = [case for case in drawn if has_assembly(case, target)]
         assert len(cases) >= 3
         assert_exports_agree(cases[:12], target, runs=1)
+
+
+def test_the_m4s_faster_kernels_at_their_limits():
+    depthwise = "DEPTHWISE_CONV_2D"
+    expected = [
+        (at_the_extremes(-128, 252), DspPackedConvolution),
+        (at_the_extremes(-128, 256), DspConvolution),
+        # Inner loops with and without steps before them, and tiles of every size.
+        (layer("FULLY_CONNECTED", [1, 128], [128, 128], per_channel=False), DspPackedConvolution),
+        (layer("FULLY_CONNECTED", [2, 75], [14, 75]), DspPackedConvolution),
+        (layer("CONV_2D", [1, 5, 4, 16], [7, 3, 3, 16]), DspPackedConvolution),
+        # Rows that one tile spans, whose padding is in the biases.
+        (layer(depthwise, [1, 26, 5, 3], [1, 3, 3, 3]), PlanarDepthwise),
+        (layer(depthwise, [1, 4, 3, 2], [1, 5, 5, 2]), PlanarDepthwise),
+        (layer(depthwise, [1, 5, 9, 2], [1, 3, 3, 2], stride_h=2, stride_w=2), PlanarDepthwise),
+        (average([2, 6, 7, 8], 3, 5), DspAveragePool),
+        (average([1, 16, 16, 4], 16, 16, fill=-128), DspAveragePool),
+    ]
+    for case, kind in expected:
+        assert isinstance(kernels_of(case, "cortex-m4")[0], kind), case
+    common_shifts = {(1, 4, 7): 8, (5, 6): 11, (1, 8): None}
+    sweeps = list(map(every_depthwise_sum, common_shifts))
+    found = [kernels_of(case, "cortex-m4")[0].requant.common_shift for case in sweeps]
+    assert found == list(common_shifts.values())
+    assert_exports_agree([*(case for case, _ in expected), *sweeps], "cortex-m4", runs=1)

@@ -1,4 +1,6 @@
-"""Implements the int8 GEMM microkernel for Cortex-M4 on SMLAD, which multiplies two int16 pairs.
+"""Implements a general int8 GEMM microkernel for Cortex-M4 on SMLAD, which multiplies int16 pairs.
+
+It takes the layers that the faster `dsp_packed_convolution` cannot.
 
 Weights stay bytes in flash, and widening them would take two instructions for each word. One is
 enough. Weights p and q are stored as the halfword W = 256p + q, and their inputs x and y are

@@ -8,8 +8,8 @@ and the low byte of X, in place, gives W' and X' for which
 
 So a word of four values takes one load and one EOR, and needs only one register. The bias takes up
 the last term. The sum of the inputs x is found once for each pixel, and is subtracted by the same
-instruction that scales the accumulator down. 512 times the sum must fit a word; a layer whose sums
-may be larger gets `dsp_convolution`.
+instruction that scales the accumulator down. 512 times the sum must fit a word. A layer whose sums
+may be larger gets `dsp_convolution`, and so does a very small one.
 """
 
 import itertools
@@ -59,14 +59,22 @@ _MAX_UNROLL = 16
 #: The greatest offset of a 16-bit load instruction.
 _SHORT_REACH = 124
 _WORDS_PER_COPY = 8
+_CALL_CYCLES = 38
 _INPUTS, _WEIGHTS = R[:2]
 _FREE = ALLOCATABLE[2:]
 
 
-def has_small_sums(layer: ChannelParams) -> bool:
-    """Checks that the accumulators, with half of the sum of every other input, fit a word."""
-    depth = layer.filters[0].size + _STEP
-    return layer.accumulator_bound + 128 * depth // 4 < _MAX_SUM
+def suits_packed_convolution(window: Window, layer: ChannelParams) -> bool:
+    """Checks that the sums fit, and that the layer is large enough to repay the routines' calls."""
+    channels, steps = len(layer.filters), ceil_div(layer.filters[0].size, _STEP)
+    # An accumulator also holds half of each input x, and a step has two of them.
+    if layer.is_int4 or layer.accumulator_bound + 128 * steps >= _MAX_SUM:
+        return False
+    pixels = pixels_in_tile(window)
+    tiles, rest = divmod(channels, _FILTERS[pixels])
+    calls = bool(tiles) + bool(rest)
+    # An output saves about a third of a cycle for each step, and as much again at its end.
+    return pixels * channels * (steps + 1) // 3 > calls * _CALL_CYCLES
 
 
 class _Unrolling(NamedTuple):

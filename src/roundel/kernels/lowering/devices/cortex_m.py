@@ -13,7 +13,10 @@ from roundel.kernels.cortex_m.dsp_convolution import DspConvolution
 from roundel.kernels.cortex_m.dsp_depthwise import DspDepthwise, fits_registers
 from roundel.kernels.cortex_m.epilogues import int16_channel_params
 
-from roundel.kernels.cortex_m.dsp_packed_convolution import DspPackedConvolution, has_small_sums
+from roundel.kernels.cortex_m.dsp_packed_convolution import (
+    DspPackedConvolution,
+    suits_packed_convolution,
+)
 from roundel.kernels.cortex_m.dsp_pooling import LANES, DspAveragePool, suits_dsp_pooling
 from roundel.kernels.cortex_m.helium_convolution import HeliumConvolution
 from roundel.kernels.cortex_m.helium_depthwise import HeliumDepthwise
@@ -100,7 +103,7 @@ def _gemm(
     window, fill = _without_fill(window)
     if "mve" in target.isa.features:
         return [HeliumConvolution.of(window, layer, output, fill)]
-    kernel = DspPackedConvolution if has_small_sums(layer) and not layer.is_int4 else DspConvolution
+    kernel = DspPackedConvolution if suits_packed_convolution(window, layer) else DspConvolution
     return [kernel.of(window, layer, output, fill)]
 
 
