@@ -28,6 +28,7 @@ from roundel.lang.assembly import (
     Register,
     Routine,
 )
+from roundel.ops.core.checks import known
 
 _PLANE, _PARAMS, _OUTPUT = R[:3]
 #: The counts of rows and columns wait on the stack.
@@ -121,7 +122,8 @@ class DspDepthwise(PlanarDepthwise):
         cls, window: Window, layer: ChannelParams, output: View, fill: View, most_bytes: int
     ) -> Self:
         assert isinstance(fill.buffer, Tensor)
-        padded = layer.filters.sum(axis=(1, 3), dtype=np.int64) * fill.buffer.value.item(0)
+        zero_point = known(fill.buffer).item(0)
+        padded = layer.filters.sum(axis=(1, 3), dtype=np.int64) * zero_point
         skipped = [padded[:, list(taps)].sum(axis=1) for taps in _RowLayout.of(window).biases]
         biases = layer.biases[:, np.newaxis] + np.stack(skipped, axis=1)
         return super().of(window, layer._replace(biases=biases), output, fill, most_bytes)

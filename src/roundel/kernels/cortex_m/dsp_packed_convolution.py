@@ -74,7 +74,8 @@ def suits_packed_convolution(window: Window, layer: ChannelParams) -> bool:
     tiles, rest = divmod(channels, _FILTERS[pixels])
     calls = bool(tiles) + bool(rest)
     # An output saves about a third of a cycle for each step, and as much again at its end.
-    return pixels * channels * (steps + 1) // 3 > calls * _CALL_CYCLES
+    saved: int = pixels * channels * (steps + 1) // 3
+    return saved > calls * _CALL_CYCLES
 
 
 class _Unrolling(NamedTuple):
