@@ -10,7 +10,6 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import ceil_div, shape_hint
 from roundel.kernels.cortex_m.channel_planes import PlanarDepthwise, RowGroup
 from roundel.kernels.cortex_m.int4_channels import WeightWords
-
 from roundel.kernels.cortex_m.load_scheduler import LoadScheduler, scheduled
 from roundel.kernels.cortex_m.requantize import ChannelParams, as_words
 from roundel.kernels.images.window import Window

@@ -1,4 +1,4 @@
-"""Lowers int8 layers, and 16x8 depthwise ones, to assembly for the DSP extension or for Helium.
+"""Lowers int8 layers and pools, and 16x8 depthwise layers, to assembly for Cortex-M4 and M55.
 
 A layer that those kernels cannot take is declined, and gets the portable kernels.
 """
@@ -11,13 +11,12 @@ from roundel.kernels.candidates import with_feature
 from roundel.kernels.cortex_m.channel_planes import MAX_TAPS
 from roundel.kernels.cortex_m.dsp_convolution import DspConvolution
 from roundel.kernels.cortex_m.dsp_depthwise import DspDepthwise, fits_registers
-from roundel.kernels.cortex_m.epilogues import int16_channel_params
-
 from roundel.kernels.cortex_m.dsp_packed_convolution import (
     DspPackedConvolution,
     suits_packed_convolution,
 )
 from roundel.kernels.cortex_m.dsp_pooling import LANES, DspAveragePool, suits_dsp_pooling
+from roundel.kernels.cortex_m.epilogues import int16_channel_params
 from roundel.kernels.cortex_m.helium_convolution import HeliumConvolution
 from roundel.kernels.cortex_m.helium_depthwise import HeliumDepthwise
 from roundel.kernels.cortex_m.requantize import ChannelParams
@@ -80,6 +79,7 @@ def int16_depthwise(op: DepthwiseConv2D, context: LoweringContext) -> list[Kerne
     window, output = window_of(op, context, layer.x), context.view(op.output)
     return _planar(context.target, window, int16_channel_params(layer.gemm), output)
 
+
 @lowering_candidate(
     AveragePool2D,
     priority=30,
@@ -122,7 +122,7 @@ def _planar(
     if not (has_helium or fits_registers(window)):
         return None
     window, fill = _without_fill(window)
-    if not (has_helium or target.options.any_weights):
+    if not (has_helium or layer.is_int4 or target.options.any_weights):
         layer = layer.with_common_shift()
     kernel = HeliumDepthwise if has_helium else DspDepthwise
     return [kernel.of(window, layer, output, fill, target.options.cache_bytes)]
