@@ -18,6 +18,11 @@ _TARGET = ["-mattr=+dotprod,+i8mm,+fullfp16,+lse"]
 _ITERATIONS = 20
 #: The simulator takes a call for 100 cycles, and a hint for a barrier.
 _NOT_SIMULATED = re.compile(r"\s*(\.|bl\s|blr\s|ret|hint|bti|paci|auti|mrs|msr)")
+#: The model of Cortex-A55 issues two 128-bit FMLA in a cycle, and the core only one. It times MLA
+#: as the core runs FMLA.
+_WIDE_FMLA = re.compile(r"^fmla(\s+v\d+\.(4s|8h))")
+#: The model has 3, and counts each vector load as two operations besides.
+_N1_DECODE_WIDTH = 4
 
 
 def _tool(name: str) -> str:
@@ -42,9 +47,13 @@ def cycles_per_run(spans: Sequence[InstructionRange], cpu: str) -> list[float]:
     regions = []
     for lines in disassemble(spans):
         simulated = ["nop" if _NOT_SIMULATED.match(line) else line for line in lines]
+        if cpu == "cortex-a55":
+            simulated = [_WIDE_FMLA.sub(r"mla\1", line) for line in simulated]
         regions += ["# LLVM-MCA-BEGIN", *simulated, "# LLVM-MCA-END", ""]
     views = ["-instruction-info=false", "-resource-pressure=false"]
     command = [_tool("llvm-mca"), "-mtriple=aarch64", f"-mcpu={cpu}", *_TARGET, *views]
+    if cpu == "neoverse-n1":
+        command.append(f"-dispatch={_N1_DECODE_WIDTH}")
     report = subprocess.check_output(
         [*command, f"-iterations={_ITERATIONS}"], input="\n".join(regions), text=True
     )

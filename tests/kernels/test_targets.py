@@ -56,6 +56,9 @@ def integer_layers():
         extreme_layer("CONV_2D", I8, [18, 1, 1, 43]),
         extreme_layer("CONV_2D", I8, [6, 1, 1, 19], least=0),
         extreme_layer("CONV_2D", U8, [70, 1, 1, 27], zero_point=140),
+        # Without SDOT these rotate their inputs, with a short last step and a weight offset.
+        extreme_layer("CONV_2D", I8, [18, 1, 1, 47]),
+        extreme_layer("CONV_2D", U8, [22, 1, 1, 15], zero_point=140),
         extreme_layer("DEPTHWISE_CONV_2D", U8, [1, 3, 3, 8], zero_point=101, least=0),
         extreme_layer("DEPTHWISE_CONV_2D", U8, [1, 3, 3, 8], zero_point=140),
         ties(Activation.NONE, 3),

@@ -94,6 +94,10 @@ class Builder:
         """
         self.effect("schedule_barrier", *values)
 
+    def after_loads(self, vector: Value) -> Value:
+        """Returns the vector, but has LLVM schedule its uses after every earlier load."""
+        return self.record("after_loads", vector.type, vector)
+
     def run(self, routine: Routine, *arguments: Pointer | Index) -> None:
         """Calls a routine that is written in assembly."""
         values = (a.value if isinstance(a, Pointer) else self.index(a) for a in arguments)

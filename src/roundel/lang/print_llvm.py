@@ -353,6 +353,8 @@ class _FunctionPrinter:
                 return f"{opcode} {self.typed(value)} to {result}"
             case "reinterpret", (value,):
                 return f"bitcast {self.typed(value)} to {result}"
+            case "after_loads", values:
+                return f'call {result} asm sideeffect "", "=w,0,~{{memory}}"({self.typed(*values)})'
             case "select", values:
                 return f"select {self.typed(*values)}"
             case "splat", (value,):

@@ -152,7 +152,7 @@ class ExpressionPrinter:
                 return self._guarded_conversion(codes[0], value.type, type)
             case "convert", (value,):
                 return self._conversion(codes[0], value.type, type)
-            case "reinterpret", (value,):
+            case "reinterpret" | "after_loads", (value,):
                 types = value.type, type
                 if type.pointee or all(map(is_whole, types)) or 1 not in (type.lanes, value.lanes):
                     return codes[0].cast(declared)

@@ -6,7 +6,10 @@ Each helper has a definition in plain C too, for other compilers and for cores w
 from roundel.lang.c.prelude import Prelude, short_name
 from roundel.lang.types import Type
 
-_HAS_FPU = "defined(__GNUC__) && defined(__ARM_FP) && defined(__ARM_FEATURE_FMA)"
+#: AArch64 defines the last two as well, but has other registers and mnemonics.
+_HAS_FPU = (
+    "defined(__GNUC__) && defined(__arm__) && defined(__ARM_FP) && defined(__ARM_FEATURE_FMA)"
+)
 _FUSED_SCALAR = f"""\
 static INLINE float muladd_f32(float a, float b, float c) {{
 #if {_HAS_FPU}

@@ -139,6 +139,9 @@ NEON = register_host(
         translates_bytes=True,
         unroll_budget=64,
         triple="aarch64-linux-gnu",
+        # An out-of-order core loses nothing by code that is scheduled for an in-order one.
+        tuning="cortex-a53",
+        schedules_in_order=True,
     )
 )
 NEON_DOT = register_host(
@@ -148,8 +151,7 @@ NEON_DOT = register_host(
         rank=20,
         dot_input=I8,
         features=("dotprod",),
-        # By default LLVM schedules for an in-order core, and hoists loads until accumulators spill.
-        tuning="neoverse-v2",
+        tuning="cortex-a55",
         c_flags=("-march=armv8.2-a+dotprod",),
     )
 )
@@ -159,6 +161,9 @@ NEON_I8MM = register_host(
         name="neon-i8mm",
         rank=30,
         features=("dotprod", "i8mm"),
+        # Every chip with this extension has out-of-order cores, where larger tiles gain more.
+        tuning="neoverse-v2",
+        schedules_in_order=False,
         c_flags=("-march=armv8.2-a+dotprod+i8mm",),
     )
 )

@@ -35,6 +35,8 @@ class Isa:
     hint_features: tuple[str, ...] = ()
     #: The CPU that LLVM schedules instructions for, which enables none of its extensions.
     tuning: str = ""
+    #: Whether that CPU runs in order, so that kernels software-pipeline their loads.
+    schedules_in_order: bool = False
     #: The flags that a C compiler needs for `features`.
     c_flags: tuple[str, ...] = ()
     #: Of the instruction sets that the host can run, the one of highest rank is the default.

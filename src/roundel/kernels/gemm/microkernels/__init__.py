@@ -7,7 +7,8 @@ Target        int8                           Operands that need int16   float32
 x86, VNNI     VPDPBUSD                       VPDPWSSD                   FMA
 x86, no VNNI  as int16, since VPMADDUBSW     VPMADDWD                   FMA
               would saturate
-neon          SMULL, SMLAL and SADALP        SMLAL by lane              FMLA by lane
+neon          SMULL, SMLAL and SADALP, on    SMLAL by lane              FMLA by lane
+              rotated or broadcast inputs
 neon-dot      SDOT by lane                   SMLAL by lane              FMLA by lane
 neon-i8mm     SMMLA, or SDOT for one pixel   SMLAL by lane              FMLA by lane
               or short runs

@@ -2,12 +2,14 @@
 
 They multiply by lane: one load fetches a pixel's inputs for several K steps, and each step takes
 one lane of it, so no broadcast is executed. Instructions are emitted in the order that needs the
-fewest registers.
+fewest registers. For in-order cores, the loads of weights are software-pipelined.
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, ClassVar
 
+import numpy as np
 import numpy.typing as npt
 
 from roundel.ir.dims import ceil_div
@@ -25,6 +27,7 @@ from roundel.kernels.gemm.microkernels.selection import (
     GemmShape,
 )
 from roundel.lang.builder import Variable
+from roundel.lang.pipelining import software_pipeline
 from roundel.lang.pointers import Pointer
 from roundel.lang.shuffles import concatenate
 from roundel.lang.targets import Isa
@@ -34,6 +37,10 @@ from roundel.lang.values import Value
 
 #: Fewer cannot fill four pipes that each take two cycles to update the same accumulator again.
 _MIN_ACCUMULATORS = 8
+#: A smaller tile has registers to spare, so LLVM's own schedule loads far enough ahead.
+_MIN_PIPELINED_PIXELS = 4
+#: A K step's weights, and the block of them to load.
+_Place = tuple[Pointer, ChannelBlock]
 
 
 class NeonByLaneMicrokernel(Microkernel):
@@ -44,16 +51,17 @@ class NeonByLaneMicrokernel(Microkernel):
     instructions: ClassVar[tuple[float, float]] = 1, 0
 
     def fits(self, pixels: int, blocks: int) -> bool:
-        # A pair of weights, or two pairs under LLVM's default, in-order schedule, which loads
-        # ahead. The targets with SDOT are tuned for an out-of-order core instead.
-        spare = 2 if self.isa.tuning else 4
+        # A pair of weights, and for an in-order core the next pair too.
+        spare = 4 if self.isa.schedules_in_order else 2
         return pixels * (blocks + 1) + spare <= self.isa.registers
 
     def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
         per_accumulator, per_pixel = self.instructions
         loads = len(blocks) + pixels / self.span
         computing = pixels * (len(blocks) * per_accumulator + per_pixel)
-        return max(computing, 1.5 * loads, _MIN_ACCUMULATORS) + loads / 3
+        # An in-order core cannot issue a load beside 128-bit arithmetic.
+        exposed = loads if self.isa.schedules_in_order else loads / 3
+        return max(computing, 1.5 * loads, _MIN_ACCUMULATORS) + exposed
 
     def load_lanes(self, inputs: Pointer, available: int) -> Value:
         """Loads a pixel's inputs, with one lane for each K step."""
@@ -62,10 +70,9 @@ class NeonByLaneMicrokernel(Microkernel):
     def broadcast(self, loaded: Value, step: int, lanes: int) -> Value:
         return loaded.shuffle([step] * lanes)
 
-    def load_pair(
-        self, weights: Pointer, blocks: Sequence[ChannelBlock], *, padded: bool
-    ) -> list[Value]:
-        return [self.load_weights(weights, block, padded=padded) for block in blocks]
+    def load_pair(self, places: Sequence[_Place], *, padded: bool) -> list[Value]:
+        """Loads one or two vectors of weights. Packed ones are adjacent, and LDP loads both."""
+        return [self.load_weights(place, block, padded=padded) for place, block in places]
 
     def emit_steps(
         self,
@@ -77,17 +84,27 @@ class NeonByLaneMicrokernel(Microkernel):
         available: int,
         padded: bool,
     ) -> None:
+        order = list(product(range(len(weights)), range(len(blocks))))
+        pairs = [order[first : first + 2] for first in range(0, len(order), 2)]
         loaded = [self.load_lanes(pixel, available) for pixel in inputs]
-        for step, place in enumerate(weights):
-            for first in range(0, len(blocks), 2):
-                pair = blocks[first : first + 2]
-                vectors = self.load_pair(place, pair, padded=padded)
-                for pixel_accumulators, pixel_inputs in zip(accumulators, loaded, strict=True):
-                    for accumulator, block, vector in zip(
-                        pixel_accumulators[first:], pair, vectors, strict=False
-                    ):
-                        broadcast = self.broadcast(pixel_inputs, step, block.lanes)
-                        accumulator.value = self.accumulate(accumulator.value, broadcast, vector)
+
+        def load(pair: Sequence[tuple[int, int]]) -> list[Value]:
+            return self.load_pair([(weights[step], blocks[n]) for step, n in pair], padded=padded)
+
+        def multiply(pair: Sequence[tuple[int, int]], vectors: Sequence[Value]) -> list[Value]:
+            sums = []
+            for (step, n), vector in zip(pair, vectors, strict=True):
+                for row, pixel_inputs in zip(accumulators, loaded, strict=True):
+                    broadcast = self.broadcast(pixel_inputs, step, blocks[n].lanes)
+                    sums.append(self.accumulate(row[n].value, broadcast, vector))
+                    row[n].value = sums[-1]
+            return sums
+
+        if self.isa.schedules_in_order and len(inputs) >= _MIN_PIPELINED_PIXELS:
+            software_pipeline(pairs, load, multiply)
+        else:
+            for pair in pairs:
+                multiply(pair, load(pair))
 
 
 class _PackedNeonMicrokernel(NeonByLaneMicrokernel):
@@ -109,11 +126,10 @@ class NeonInt16Microkernel(_PackedNeonMicrokernel):
     def load_lanes(self, inputs: Pointer, available: int) -> Value:
         return inputs.load(available).to(I16)
 
-    def load_pair(
-        self, weights: Pointer, blocks: Sequence[ChannelBlock], *, padded: bool
-    ) -> list[Value]:
-        both = (weights + blocks[0].start).load(4 * len(blocks)).to(I16)
-        return halves(both) if len(blocks) == 2 else [both]
+    def load_pair(self, places: Sequence[_Place], *, padded: bool) -> list[Value]:
+        first, block = places[0]
+        both = (first + block.start).load(4 * len(places)).to(I16)
+        return halves(both) if len(places) == 2 else [both]
 
     def accumulate(self, accumulators: Value, inputs: Value, weights: Value) -> Value:
         return accumulators + widening_multiply(weights, inputs)
@@ -164,14 +180,81 @@ class NeonInt8MullMicrokernel(NeonInt8DotMicrokernel):
     ) -> None:
         loaded = [self.load_lanes(pixel, available).bitcast(I16) for pixel in inputs]
         for step, place in enumerate(weights):
-            vectors = [[(place + 4 * b.start + n).load(8) for n in (0, 8)] for b in blocks]
+            vectors = [halves(self.load_weights(place, block, padded=padded)) for block in blocks]
+            sums = []
             for pixel_accumulators, pairs in zip(accumulators, loaded, strict=True):
-                broadcast = [pairs.shuffle([2 * step + n] * 4).bitcast(I8) for n in (0, 1)]
-                # Stage by stage, for cores that run in order.
-                products = [list(map(widening_multiply, both, broadcast)) for both in vectors]
-                added = [first + second for first, second in products]
-                for accumulator, halfwords in zip(pixel_accumulators, added, strict=True):
-                    accumulator.value += pair_sums(halfwords)
+                # SMLAL2 reads the high halves of both operands.
+                broadcast = [
+                    halves(pairs.shuffle([2 * step + n] * 8).bitcast(I8))[n] for n in (0, 1)
+                ]
+                sums += _add_products(pixel_accumulators, broadcast, vectors)
+            place.base.builder.schedule_barrier(*sums)
+
+
+class NeonInt8RotatingMicrokernel(NeonInt8MullMicrokernel):
+    """The same arithmetic on 16 bytes per step, with rotations in place of broadcasts.
+
+    SMULL and SMLAL2 multiply a pixel's 16 inputs as they lie, which gives each of four channels
+    its own two pairs of them. Rotating the inputs by one pair, three times, brings every pair to
+    every channel. That takes three instructions where broadcasts take eight.
+    """
+
+    depth = 16
+    span = 1
+    instructions = 12, 3
+
+    def fits(self, pixels: int, blocks: int) -> bool:
+        # Each block has its weights and two pending products, beside each pixel's inputs.
+        return pixels * (blocks + 1) + 3 * blocks <= self.isa.registers
+
+    def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
+        per_accumulator, per_pixel = self.instructions
+        return pixels * (max(len(blocks), 2) * per_accumulator + per_pixel + 1) + 4 * len(blocks)
+
+    def pack(self, steps: npt.NDArray[Any]) -> npt.NDArray[Any]:
+        """Packs to [step, rotation, block, half, channel, 2], in the rotated order of the pairs."""
+        by_channel = Microkernel.pack(self, steps).reshape(steps.shape[1], -1, 4, 8, 2)
+        rotation, half, channel = np.ogrid[:4, :2, :4]
+        rotated = by_channel[:, :, channel, (4 * half + channel + rotation) % 8]
+        return rotated.swapaxes(1, 2).reshape(-1)
+
+    def emit_steps(
+        self,
+        accumulators: Accumulators,
+        inputs: Sequence[Pointer],
+        weights: Sequence[Pointer],
+        blocks: Sequence[ChannelBlock],
+        *,
+        available: int,
+        padded: bool,
+    ) -> None:
+        loaded = [pixel.load(available, self.depth) for pixel in inputs]
+        builder, (place,) = loaded[0].builder, weights
+        own = len(blocks) - 1 if self.has_weight_offset else len(blocks)
+        for rotation in range(4):
+            numbers = [rotation * own + n for n in range(own)]
+            # The weight offset's block is packed by itself, after all the others' rotations.
+            numbers += [4 * own + rotation] if self.has_weight_offset else []
+            vectors = [halves((place + 16 * number).load(16)) for number in numbers]
+            sums = []
+            for number, row in enumerate(accumulators):
+                sums += _add_products(row, halves(loaded[number]), vectors)
+                if rotation < 3:
+                    loaded[number] = loaded[number].shuffle([(n + 2) % 16 for n in range(16)])
+            builder.schedule_barrier(*sums)
+
+
+def _add_products(
+    accumulators: Sequence[Variable], inputs: Sequence[Value], weights: Sequence[Sequence[Value]]
+) -> list[Value]:
+    """Multiplies two halves of bytes by each block's, stage by stage, and returns the new sums."""
+    products = [list(map(widening_multiply, both, inputs)) for both in weights]
+    added = [first + second for first, second in products]
+    sums = []
+    for accumulator, halfwords in zip(accumulators, added, strict=True):
+        sums.append(accumulator.value + pair_sums(halfwords))
+        accumulator.value = sums[-1]
+    return sums
 
 
 class NeonI8mmMicrokernel(NeonInt8DotMicrokernel):
@@ -252,8 +335,12 @@ INT16_MICROKERNELS.register(priority=20, isa=is_neon)(NeonInt16Microkernel)
 
 
 @INT8_MICROKERNELS.register(priority=20, isa=is_neon)
-def _sdot_or_smull(isa: Isa, _: GemmShape) -> Microkernel:
-    return NeonInt8DotMicrokernel(isa) if isa.dot_input else NeonInt8MullMicrokernel(isa)
+def _sdot_or_smull(isa: Isa, shape: GemmShape) -> Microkernel:
+    if isa.dot_input:
+        return NeonInt8DotMicrokernel(isa)
+    # Rotations save about a tenth, which a short last step can waste.
+    is_rotated = 4 * ceil_div(shape.length, 16) < 1.1 * ceil_div(shape.length, 4)
+    return NeonInt8RotatingMicrokernel(isa) if is_rotated else NeonInt8MullMicrokernel(isa)
 
 
 @INT8_MICROKERNELS.register(priority=30, isa=with_feature("i8mm"))
