@@ -14,7 +14,7 @@ import numpy as np
 
 from roundel.ir import Array, DType
 from roundel.kernels.arithmetic.double_requant import double_requant
-from roundel.kernels.arithmetic.formulas import clamp
+from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.arithmetic.requantize import (
     Requantizer,
     cheapest_requant,
@@ -32,6 +32,9 @@ from roundel.lang.values import Operand
 from roundel.ops.nn.weighted import Int64Requantization
 from roundel.ops.numerics.fixed_point import Multiplier
 
+#: The halves of `scaled_in_halves` drop 16 bits, and rounding needs one more.
+LEAST_SHIFT_IN_HALVES = 17
+
 
 @Formula
 def _widened_sum(_: Isa, x: Value, *others: Value) -> Value:
@@ -43,6 +46,17 @@ def _scaled_wide(_: Isa, x: Value, mantissa: Value, shift: Value, zero_point: Op
     mantissa, shift = mantissa.to(I64), shift.to(I64)
     half = x.builder.constant(shift.type, 1) << (shift - 1)
     return (((x * mantissa + half) >> shift) + zero_point).to(I32)
+
+
+@Formula
+def scaled_in_halves(_: Isa, x: Value, mantissa: Value, shift: Value) -> Value:
+    """Requantizes an int32 by a 15-bit mantissa and a shift of `LEAST_SHIFT_IN_HALVES` + `shift`.
+
+    A small core multiplies each half of x apart, since it has no cheap 64-bit product.
+    """
+    x, mantissa, shift = (value.to(I32) for value in (x, mantissa, shift))
+    high = (x >> 16) * mantissa + ((x & 0xFFFF) * mantissa >> 16)
+    return ((high >> shift) + 1) >> 1
 
 
 def byte_offset(filters: Array, least: int = -128) -> int | None:
@@ -173,6 +187,18 @@ class GemmOperands:
         numbers = parameters(np.int32, mantissa, shift)
         return clamp(_scaled_wide(accumulators, *numbers, self.output_zero_point), *self.bounds)
 
+    def narrow_output_expression(self, accumulators: Expression) -> Expression | None:
+        """Returns a wide layer's epilogue in 32-bit arithmetic, if that is exact."""
+        if not self.wide or self.multiplier is None or self.output_zero_point:
+            return None
+        mantissa, shift, limit = Int64Requantization.of(self.multiplier)
+        if shift.min() < LEAST_SHIFT_IN_HALVES or not self._stays_within(limit.clip(0, 2**31 - 1)):
+            return None
+        if self.bias and (bias := self.bias.value) is not None and bias.any():
+            accumulators = add(accumulators, *parameters(np.int32, bias))
+        numbers = parameters(np.int16, mantissa, shift - LEAST_SHIFT_IN_HALVES)
+        return clamp(scaled_in_halves(accumulators, *numbers), *self.bounds)
+
     def _stays_within(self, limit: Array) -> bool:
         """Checks that no channel's accumulator, with its bias, can exceed `limit` in magnitude."""
         if not self.is_packable:
@@ -239,4 +265,6 @@ class GemmOperands:
             requantizer = self._requantizer(self.multiplier)
             expression = scalar_requant(requantizer, *self.accumulator_limits())
         starts = initial.astype(np.int64 if self.accumulator_type == I64 else np.int32)
+        if self.wide and target.options.minimize_ram:
+            expression = self.narrow_output_expression(RESULT)
         return View.constant(starts), expression or self.output_expression(RESULT)

@@ -1,22 +1,27 @@
 """Builds one time step of an LSTM, in floats or in integers."""
 
+from math import inf
+
 from roundel.ir import DType
 from roundel.kernels.arithmetic import transcendental
 from roundel.kernels.arithmetic.fixed_point_functions import rsqrt_mantissa, rsqrt_shift
 from roundel.kernels.arithmetic.formulas import add, clamp, multiply, rsqrt, subtract
 from roundel.kernels.arithmetic.requantize import Requantizer, bounded, scaled
+from roundel.kernels.arithmetic.shifts import product_over_power_of_two
 from roundel.kernels.copy import Copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.recurrent import gemmlowp_activations, lut_activations
+from roundel.kernels.recurrent.projection import Accumulate
 from roundel.kernels.recurrent.steps import RecurrentStep, activated, split
 from roundel.kernels.reductions.fold import ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.view import View
 from roundel.lang import I32, Value, select
 from roundel.lang.targets import Isa
+from roundel.ops.numerics.fixed_point import Multiplier
 from roundel.ops.recurrent.integer_lstm import GATE_FRACTION_BITS, IntegerLstmLayer
 from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
 
@@ -24,18 +29,20 @@ from roundel.ops.recurrent.lstm_layer import VARIANCE_FLOOR, Gate, LstmLayer
 class FloatLstmStep:
     """Builds the expression of each new state, and collects the kernels that must run before."""
 
+    #: What the sums of a gate saturate at.
+    sum_limits: tuple[float, float] = (-inf, inf)
+
     def __init__(self, layer: LstmLayer, step: RecurrentStep) -> None:
         self.layer, self.step = layer, step
         self.kernels: list[Kernel] = []
-        self.sums = View.scratch(step.input_projection.dtype, step.input_projection.shape)
+        self.sums = step.input_projection
+        if not step.weights.projects_each_step:
+            self.sums = View.scratch(self.sums.dtype, self.sums.shape)
 
     def build(self) -> list[Kernel]:
         layer, (weights, input_projection, (hidden, cell), output) = self.layer, self.step
         self.kernels += weights.multiply(
-            layer.recurrent,
-            hidden,
-            self.sums,
-            lambda sums: self.saturate(add(sums, input_projection)),
+            layer.recurrent, hidden, self.sums, Accumulate(input_projection, self.sum_limits)
         )
         forget = self.gate_value(Gate.FORGET, cell)
         if Gate.INPUT in layer.gates:
@@ -83,7 +90,7 @@ class FloatLstmStep:
         return column
 
     def saturate(self, sums: Expression) -> Expression:
-        return sums
+        return clamp(sums, *self.sum_limits)
 
     def peephole(self, gate: Gate, cell: Expression) -> Expression:
         return multiply(cell, self.step.weights.real(self.layer.peepholes[gate]))
@@ -130,13 +137,18 @@ def _weighted_deviation(isa: Isa, weights: Value, bias: Value, *wide: Value) -> 
     return isa.rounding_shift(deviation * weights + bias, x.builder.constant(I32, 10))
 
 
+def _scaled_product(a: Expression, b: Expression, multiplier: Multiplier) -> Expression:
+    bits = 1 - multiplier.exponent.item()
+    if multiplier.mantissa.item() == 2**30 and 2 <= bits <= 30:
+        return product_over_power_of_two(a, b, bits)
+    return scaled(multiply(a, b), multiplier)
+
+
 class IntegerLstmStep(FloatLstmStep):
     """Replaces each float operation by its fixed-point form, with int16 gates."""
 
     layer: IntegerLstmLayer
-
-    def saturate(self, sums: Expression) -> Expression:
-        return clamp(sums, *DType.INT16.limits)
+    sum_limits = DType.INT16.limits
 
     def peephole(self, gate: Gate, cell: Expression) -> Expression:
         products = multiply(cell, self.step.weights.vector(self.layer.peepholes[gate]))
@@ -172,8 +184,8 @@ class IntegerLstmStep(FloatLstmStep):
         self, forget: Expression, cell: View, input_gate: Expression, candidate: Expression
     ) -> Expression:
         forget_multiplier, input_multiplier = self.layer.cell_multipliers()
-        retained = scaled(multiply(forget, cell), forget_multiplier)
-        added = scaled(multiply(input_gate, candidate), input_multiplier)
+        retained = _scaled_product(forget, cell, forget_multiplier)
+        added = _scaled_product(input_gate, candidate, input_multiplier)
         return bounded(add(retained, self.saturate(added)), self.layer.cell_bounds)
 
     def next_hidden(self, output_gate: Expression, cell: Expression) -> Expression:

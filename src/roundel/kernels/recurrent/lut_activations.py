@@ -3,12 +3,14 @@
 The table takes 1 KiB, where an entry for each input would crowd the weights out of the cache.
 """
 
+from functools import cache
+
 import numpy as np
 
-from roundel.kernels.arithmetic.formulas import multiply
+from roundel.kernels.arithmetic.formulas import add, multiply
 from roundel.kernels.arithmetic.requantize import parameters
-from roundel.kernels.expression import Expression, Formula
-from roundel.lang import I32, Value, maximum, minimum, select
+from roundel.kernels.expression import Expression, Formula, Table
+from roundel.lang import Value
 from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.numerics.int16_luts import logistic_table, table_position
@@ -17,14 +19,26 @@ from roundel.ops.numerics.int16_luts import logistic_table, table_position
 MAX_SCALE = 4.0
 
 
-def _interpolate_logistic(isa: Isa, position: Value, bits: int, beyond: int) -> Value:
-    """Returns the logistic in Q0.(16 + bits). Knots are 2**bits apart, and `beyond` is the last."""
+@cache
+def _table(last: int) -> Table:
+    """Returns the knots above one half, each with the rise to the next in its high halfword."""
     knots = logistic_table()
-    # One look-up gives a knot and the rise to the next.
-    entries = [*(knots[:-1] + (np.diff(knots) << 16)).tolist(), beyond]
-    size = maximum(position, -position)
-    entry = isa.look_up(position.builder.table(I32, entries), minimum(size >> bits, 255))
-    return ((entry & 0xFFFF) << bits) + (size & (1 << bits) - 1) * (entry >> 16)
+    entries = np.append(knots[:-1] + (np.diff(knots) << 16), last) - 2**15
+    return Table.of(entries.astype(np.int32))
+
+
+@Formula
+def _odd_part(isa: Isa, position: Value, table: Table, bits: int, shift: int) -> Value:
+    """Interpolates the logistic less one half, in Q0.(16 + bits), and rounds `shift` bits away.
+
+    Knots are 2**bits apart. The function is odd, so only magnitudes are looked up.
+    """
+    sign = position >> 31
+    size = (position ^ sign) - sign
+    knot = isa.extreme(size >> bits, 255, greater=False)
+    entry = isa.look_up(table.pointer(position.builder), knot)
+    exact = ((entry & 0xFFFF) << bits) + (size & (1 << bits) - 1) * (entry >> 16)
+    return (((exact + (1 << shift - 1)) >> shift) ^ sign) - sign
 
 
 @Formula
@@ -39,21 +53,9 @@ def _table_position(x: Expression, scale: float, bits: int) -> Expression:
     return _position(x, *parameters(np.int32, factor, 1 << shift >> 1, shift))
 
 
-@Formula
-def _logistic(isa: Isa, position: Value) -> Value:
-    upper = _interpolate_logistic(isa, position, 9, 2**16 - 2)
-    return (select(position < 0, 2**25 - 1 - upper, upper) + 2**9) >> 10
-
-
-@Formula
-def _tanh(isa: Isa, position: Value) -> Value:
-    upper = _interpolate_logistic(isa, position, 8, 2**16 - 1)
-    return (select(position < 0, 2**23 - 1 - upper, upper - 2**23) + 2**7) >> 8
-
-
 def logistic(x: Expression, scale: float = 2.0**-12) -> Expression:
-    return _logistic(_table_position(x, scale, 9))
+    return add(_odd_part(_table_position(x, scale, 9), _table(2**16 - 2), 9, 10), 2**14)
 
 
 def tanh(x: Expression, scale: float) -> Expression:
-    return _tanh(_table_position(x, scale, 8))
+    return _odd_part(_table_position(x, scale, 8), _table(2**16 - 1), 8, 8)

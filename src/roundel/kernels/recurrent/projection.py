@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
+from roundel.kernels.recurrent.device_product import gate_product, suits_assembly, vector_product
 from roundel.kernels.recurrent.state_product import state_product, suits_state_product
 from roundel.kernels.view import View, require_static
 from roundel.lang.targets import Target
@@ -25,6 +28,17 @@ from roundel.ops.recurrent.projection import Projection
 
 def _signed(weights: View) -> View:
     return replace(weights, dtype=DType.INT8) if weights.dtype is DType.UINT8 else weights
+
+
+class Accumulate(NamedTuple):
+    """The epilogue that adds a product to earlier sums, and saturates the total."""
+
+    earlier: Expression = 0
+    limits: tuple[float, float] = (-inf, inf)
+
+    def __call__(self, product: Expression) -> Expression:
+        total = add(product, self.earlier)
+        return total if self.limits == (-inf, inf) else clamp(total, *self.limits)
 
 
 class RecurrentWeights:
@@ -36,6 +50,11 @@ class RecurrentWeights:
         self.setup: list[Kernel] = []
         #: For the products of a loop over time, an int32 that is 0 and 1 in alternate steps.
         self.parity: View | None = None
+
+    @property
+    def projects_each_step(self) -> bool:
+        """Whether inputs are projected inside the loop, which needs scratch for only one step."""
+        return self.target.options.minimize_ram
 
     def vector(self, tensor: Tensor) -> View:
         return _signed(self.view(tensor)).reshaped([tensor.size])
@@ -100,6 +119,13 @@ class RecurrentWeights:
                 output_type=output.dtype,
                 wide=rows.dtype is DType.INT16,
             )
+        if suits_assembly(self.target, rows, operands):
+            kernels = None
+            if then in (Accumulate(), Accumulate(output, DType.INT16.limits)):
+                accumulates = then != Accumulate()
+                kernels = gate_product(self.target, rows, operands, output, accumulates=accumulates)
+            if kernels := kernels or vector_product(self.target, rows, operands, make_epilogue):
+                return kernels
         if self.parity and suits_state_product(self.target, rows, operands):
             return [state_product(self.target, rows, operands, make_epilogue, self.parity)]
         return matmul(self.target, rows, operands, make_epilogue)

@@ -21,7 +21,7 @@ class RecurrentStep(NamedTuple):
     """The operands of one time step. Each view has a row for each sequence."""
 
     weights: RecurrentWeights
-    #: This step's inputs times their weights, computed before the loop.
+    #: This step's inputs times their weights.
     input_projection: View
     states: Sequence[View]
     #: Takes a copy of the new hidden state.

@@ -1,6 +1,6 @@
-"""Lowers RNN, GRU, LSTM and SVDF: one GEMM for the inputs of all steps, then a loop over time."""
+"""Lowers RNN, GRU, LSTM and SVDF: the products of the inputs, and a loop over time."""
 
-from functools import partial
+from collections.abc import Callable
 
 from roundel.ir import Dim, DType, Symbol
 from roundel.kernels.arithmetic.formulas import add
@@ -13,7 +13,7 @@ from roundel.kernels.lowering.nn.convolution import fully_connected_operands
 from roundel.kernels.lowering.registry import LoweringContext, always, lowering_candidate, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.recurrent.lstm import FloatLstmStep, IntegerLstmStep
-from roundel.kernels.recurrent.projection import RecurrentWeights
+from roundel.kernels.recurrent.projection import Accumulate, RecurrentWeights
 from roundel.kernels.recurrent.state_product import flip_parity, state_product, suits_state_product
 from roundel.kernels.recurrent.steps import RecurrentStep, activated, gru_step, rnn_step
 from roundel.kernels.recurrent.svdf import SvdfTimeFilter
@@ -22,6 +22,7 @@ from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm import BidirectionalLstm, Lstm, SequenceLstm
 from roundel.ops.recurrent.lstm_layer import LstmLayer
+from roundel.ops.recurrent.projection import Projection
 from roundel.ops.recurrent.rnn import BidirectionalRnn, Gru, GruLayer, Rnn, RnnLayer, SequenceRnn
 from roundel.ops.recurrent.sequence import Recurrent, RecurrentLayer
 from roundel.ops.recurrent.svdf import Svdf
@@ -38,10 +39,6 @@ def _step(layer: RecurrentLayer, step: RecurrentStep) -> list[Kernel]:
         return gru_step(layer, step)
     assert isinstance(layer, RnnLayer)
     return rnn_step(layer, step)
-
-
-def _plus(earlier: Expression, sums: Expression) -> Expression:
-    return add(sums, earlier)
 
 
 def _accumulator_type(x: DType) -> DType:
@@ -67,25 +64,35 @@ def _lower_layer(
         states.append(view.reshaped([op.batch, width]))
         before += copies
     results = len(layer.recurrent.weights) * layer.recurrent.units
-    input_projection = View.scratch(_accumulator_type(op.x.dtype), (*op.x.shape[:-1], results))
-    flat = input_projection.reshaped([op.steps * op.batch, results])
-    for feed in layer.input_projections if op.steps != 0 else ():
-        rows = context.view(feed.x).reshaped([flat.shape[0], feed.depth])
-        earlier = 0 if feed is layer.input_projections[0] else flat
-        before += weights.multiply(feed, rows, flat, partial(_plus, earlier))
 
     def at_step(view: View) -> View:
         return view.at(time, op.time_axis) if op.input_rank == 3 else view
 
+    def project(rows_of: Callable[[Projection], View], sums: View) -> list[Kernel]:
+        kernels = []
+        for number, feed in enumerate(layer.input_projections if op.steps != 0 else ()):
+            kernels += weights.multiply(feed, rows_of(feed), sums, Accumulate(sums if number else 0))
+        return kernels
+
+    body: list[Kernel] = []
+    if weights.projects_each_step:
+        projected = View.scratch(_accumulator_type(op.x.dtype), (op.batch, results))
+        body += project(
+            lambda feed: at_step(context.view(feed.x)).reshaped([op.batch, feed.depth]), projected
+        )
+    else:
+        whole = View.scratch(_accumulator_type(op.x.dtype), (*op.x.shape[:-1], results))
+        rows, projected = op.steps * op.batch, at_step(whole)
+        before += project(
+            lambda feed: context.view(feed.x).reshaped([rows, feed.depth]),
+            whole.reshaped([rows, results]),
+        )
     if op.steps not in (0, 1):
         weights.parity = View.scratch(DType.INT32, ())
     step = RecurrentStep(
-        weights,
-        at_step(input_projection),
-        states,
-        at_step(output) if op.returns_sequences else output.at(0),
+        weights, projected, states, at_step(output) if op.returns_sequences else output.at(0)
     )
-    body = _step(layer, step) if op.steps != 0 else []
+    body += _step(layer, step) if op.steps != 0 else []
     if weights.parity and weights.parity in views_in(tuple(body)):
         before.append(Copy.filling(weights.parity, 0))
         body += flip_parity(weights.parity)
