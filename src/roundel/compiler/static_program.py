@@ -9,6 +9,7 @@ from roundel.compiler.lower import lower_graph
 from roundel.compiler.memory.arena import Usage
 from roundel.compiler.memory.greedy import aligned
 from roundel.compiler.memory.liveness import Liveness
+from roundel.compiler.memory.loop_sinking import with_projections_in_loops
 from roundel.compiler.memory.node_order import min_peak_memory_order
 from roundel.compiler.program import Program
 from roundel.compiler.schedule.cache_fusion import fuse_for_cache
@@ -49,6 +50,7 @@ def compile_static(
     target = target.with_strict_floats(graph.strict).with_options(any_weights=any_weights)
     graph = for_session(graph)
     graph = graph if any_weights else without_unread_channels(graph)
+    graph = with_projections_in_loops(graph) if target.options.minimize_ram else graph
     lowered = lower_graph(min_peak_memory_order(graph), target)
     lowered.placement.largest = largest
     if ram is None and not target.options.minimize_ram and not largest:

@@ -6,8 +6,9 @@ import numpy as np
 
 from roundel.ir import Array, DType
 from roundel.kernels.arithmetic.formulas import add
+from roundel.kernels.arithmetic.piecewise_tables import by_small_table
 from roundel.kernels.arithmetic.requantize import bounded, parameters
-from roundel.kernels.expression import Expression, Formula, Table
+from roundel.kernels.expression import Apply, Expression, Formula, Table
 from roundel.lang import Value
 from roundel.lang.targets import Isa
 
@@ -34,3 +35,14 @@ def by_table(function: Callable[[Array], Array], x: Expression, dtype: DType) ->
     if (np.clip(values + offset, *bounds) == results).all():
         return bounded(add(x, *parameters(np.int32, offset)) if offset else x, bounds)
     return translate(x, Table.of(results))
+
+
+def with_small_table(expression: Expression) -> Expression | None:
+    """If the expression looks up int16, returns a slower one whose table is not 128 KiB."""
+    if not isinstance(expression, Apply) or expression.formula is not translate:
+        return None
+    x, table = expression.arguments
+    assert isinstance(table, Table)
+    results = table.first.restrided([table.length], [1]).value
+    assert results is not None
+    return by_small_table(np.roll(results, 2**15), x) if results.itemsize == 2 else None

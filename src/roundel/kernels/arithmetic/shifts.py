@@ -15,7 +15,9 @@ def _shifted(x: Value, bits: int) -> Value:
 
 
 @Formula
-def sum_over_power_of_two(_: Isa, a: Value, b: Value, a_factor: int, b_factor: int, bits: int) -> Value:
+def sum_over_power_of_two(
+    _: Isa, a: Value, b: Value, a_factor: int, b_factor: int, bits: int
+) -> Value:
     total = a * a_factor + b * b_factor
     return _shifted(total, bits)
 

@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from roundel.ir import Dim
-from roundel.ir.dims import product
+from roundel.ir.dims import product, size_hint
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.images.window import images_in_range
-from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.kernel import Kernel, KernelBuilder, views_in
+from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View, require_static
 from roundel.lang import I32, I64, INDEX, Index, Pointer, Value
 from roundel.ops.nn.resize import WEIGHT_BITS
@@ -36,6 +39,15 @@ class _Resize(Kernel):
     @property
     def hoists_addresses(self) -> bool:
         return True
+
+    def row_footprints(self) -> list[RowFootprint]:
+        if (taps := self.input_rows.value) is None:
+            return []
+        output, *operands = (RowFootprint.of(view, 2) for view in views_in(self.epilogue))
+        tensor, firsts, ends = RowFootprint.of(self.image, 2)
+        images = np.arange(0, len(firsts), size_hint(self.image.shape[1]))
+        first, last = (np.add.outer(images, row).ravel() for row in (taps.min(0), taps.max(0)))
+        return [output, RowFootprint(tensor, firsts[first], ends[last]), *operands]
 
     def _rows(self, builder: KernelBuilder) -> Iterator[tuple[Index, Index]]:
         batches, height, *_ = self.epilogue.output.shape

@@ -19,7 +19,7 @@ from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.joint_map import assign
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.recurrent.device_product import gate_product, suits_assembly, vector_product
+from roundel.kernels.recurrent.device_product import gate_product, vector_product
 from roundel.kernels.recurrent.state_product import state_product, suits_state_product
 from roundel.kernels.view import View, require_static
 from roundel.lang.targets import Target
@@ -119,13 +119,12 @@ class RecurrentWeights:
                 output_type=output.dtype,
                 wide=rows.dtype is DType.INT16,
             )
-        if suits_assembly(self.target, rows, operands):
-            kernels = None
-            if then in (Accumulate(), Accumulate(output, DType.INT16.limits)):
-                accumulates = then != Accumulate()
-                kernels = gate_product(self.target, rows, operands, output, accumulates=accumulates)
-            if kernels := kernels or vector_product(self.target, rows, operands, make_epilogue):
-                return kernels
+        kernels = None
+        if then in (Accumulate(), Accumulate(output, DType.INT16.limits)):
+            accumulates = then != Accumulate()
+            kernels = gate_product(self.target, rows, operands, output, accumulates=accumulates)
+        if kernels := kernels or vector_product(self.target, rows, operands, make_epilogue):
+            return kernels
         if self.parity and suits_state_product(self.target, rows, operands):
             return [state_product(self.target, rows, operands, make_epilogue, self.parity)]
         return matmul(self.target, rows, operands, make_epilogue)

@@ -10,7 +10,7 @@ from roundel.ir import DType
 from roundel.kernels.arithmetic import division, formulas
 from roundel.kernels.arithmetic.casts import wrapping
 from roundel.kernels.arithmetic.formulas import add, clamp, multiply, subtract
-from roundel.kernels.arithmetic.lookup_tables import by_table, every_value
+from roundel.kernels.arithmetic.lookup_tables import by_table, every_value, with_small_table
 from roundel.kernels.arithmetic.quantized_add import fixed_point_add
 from roundel.kernels.arithmetic.requantize import (
     Requantizer,
@@ -73,18 +73,23 @@ def requantized_result(op: ops.Requantizing, result: Expression) -> Expression:
     return Requantizer(op.multiplier(), op.output.zero_point, op.bounds).of(result)
 
 
+def _tabulated(op: ops.Binary, a: Expression, b: Expression) -> Expression | None:
+    """Returns a lookup table of one operand, if the other is a constant scalar."""
+    if op.b.value is not None and op.b.size == 1:
+        last = op.b.value.reshape(())
+        return by_table(lambda x: op.evaluate(x, last), a, op.a.dtype)
+    if op.a.value is not None and op.a.size == 1:
+        return by_table(partial(op.evaluate, op.a.value.reshape(())), b, op.b.dtype)
+    return None
+
+
 def _lookup_table_if_unary(express: Callable[..., Expression]) -> Callable[..., Expression]:
     """Uses a lookup table where one operand is 8-bit quantized and the other a constant scalar."""
 
     @wraps(express)
     def expression(op: ops.Binary, a: Expression, b: Expression) -> Expression:
-        if op.is_quantized and op.output.dtype is not DType.INT16:
-            if op.b.value is not None and op.b.size == 1:
-                last = op.b.value.reshape(())
-                return by_table(lambda x: op.evaluate(x, last), a, op.a.dtype)
-            if op.a.value is not None and op.a.size == 1:
-                return by_table(partial(op.evaluate, op.a.value.reshape(())), b, op.b.dtype)
-        return express(op, a, b)
+        is_8_bit = op.is_quantized and op.output.dtype is not DType.INT16
+        return (_tabulated(op, a, b) if is_8_bit else None) or express(op, a, b)
 
     return expression
 
@@ -231,3 +236,12 @@ def power(op: Pow, a: Expression, b: Expression) -> Expression:
     if op.node.strict and op.a.dtype is DType.FLOAT32 and exponent is None:
         power = division.with_whole_powers(power, a, b)
     return plain_result(op, power)
+
+
+@expression_candidate(Pow, priority=10)
+def int16_power(op: Pow, target: Target, a: Expression, b: Expression) -> Expression | None:
+    """Spares a device the logarithm of every int16, where one operand is a constant scalar."""
+    if not (target.options.minimize_ram and op.is_quantized and op.output.dtype is DType.INT16):
+        return None
+    table = _tabulated(op, a, b)
+    return table and (with_small_table(table) or table)

@@ -4,7 +4,7 @@ import numpy as np
 
 from roundel.ir import DType
 from roundel.kernels.arithmetic import formulas, transcendental
-from roundel.kernels.arithmetic.lookup_tables import by_table
+from roundel.kernels.arithmetic.lookup_tables import by_table, with_small_table
 from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.arithmetic.rescale import centred, quantized_prelu
 from roundel.kernels.expression import Expression, Formula
@@ -13,8 +13,9 @@ from roundel.kernels.lowering.math.elementwise import (
     requantized_result,
     without_negative_zero,
 )
-from roundel.kernels.lowering.registry import expresses
+from roundel.kernels.lowering.registry import EXPRESSIONS, expresses, expression_candidate
 from roundel.kernels.recurrent import lut_activations
+from roundel.lang.targets import Target
 from roundel.ops.math import unary
 from roundel.ops.nn import activations
 from roundel.ops.numerics.int16_luts import is_near_power_of_two
@@ -39,6 +40,7 @@ _FORMULAS: dict[type[unary.UnaryFunction], Formula] = {
     activations.Tanh: transcendental.tanh,
     activations.HardSwish: formulas.hard_swish,
 }
+_RECTIFIERS = activations.Relu, activations.Relu6, activations.ReluN1To1, activations.Relu0To1
 
 
 def _lookup_table(op: unary.UnaryFunction, x: Expression) -> Expression:
@@ -72,7 +74,7 @@ def gelu(op: activations.Gelu, x: Expression) -> Expression:
     return transcendental.gelu_by_tanh(x) if op.approximate else transcendental.gelu(x)
 
 
-@expresses(activations.Relu, activations.Relu6, activations.ReluN1To1, activations.Relu0To1)
+@expresses(*_RECTIFIERS)
 def rectifier(op: activations.Rectifier, x: Expression) -> Expression:
     if not op.is_quantized:
         return plain_result(op, x)
@@ -88,3 +90,15 @@ def leaky_relu(op: activations.LeakyRelu, x: Expression) -> Expression:
     if op.x.dtype is DType.INT16 and op.alpha >= 0:
         return quantized_prelu(x, op.x, 1, op.multipliers(), op.output)
     return _lookup_table(op, x)
+
+
+def in_little_flash(op: unary.UnaryFunction, target: Target, x: Expression) -> Expression | None:
+    """Spares a device the table of every int16, which a host looks up faster."""
+    if not (target.options.minimize_ram and op.is_quantized and op.x.dtype is DType.INT16):
+        return None
+    expression = EXPRESSIONS[op.name].express(op, x)
+    return with_small_table(expression) or expression
+
+
+for _operator in (*_FORMULAS, activations.Gelu, activations.LeakyRelu, *_RECTIFIERS):
+    expression_candidate(_operator, priority=10)(in_little_flash)

@@ -71,7 +71,9 @@ def _lower_layer(
     def project(rows_of: Callable[[Projection], View], sums: View) -> list[Kernel]:
         kernels = []
         for number, feed in enumerate(layer.input_projections if op.steps != 0 else ()):
-            kernels += weights.multiply(feed, rows_of(feed), sums, Accumulate(sums if number else 0))
+            kernels += weights.multiply(
+                feed, rows_of(feed), sums, Accumulate(sums if number else 0)
+            )
         return kernels
 
     body: list[Kernel] = []

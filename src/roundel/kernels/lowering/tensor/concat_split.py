@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from roundel.ir import Dim, DType, Tensor
+from roundel.ir.dims import is_static
 from roundel.kernels.arithmetic.formulas import clamp
 from roundel.kernels.arithmetic.lookup_tables import by_table
 from roundel.kernels.arithmetic.rescale import rescaled
+from roundel.kernels.concatenate import concatenate_in_order
 from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
@@ -27,6 +29,9 @@ from roundel.ops.tensor.concat_split import (
     SplitV,
     Unpack,
 )
+
+#: Smaller outputs are not worth computing in place, and more inputs would make the call long.
+_IN_ORDER_MIN_BYTES, _IN_ORDER_MAX_INPUTS = 256, 16
 
 
 def _pieces(whole: View, axis: int, sizes: Sequence[Dim]) -> Iterator[View]:
@@ -55,6 +60,13 @@ def concatenate(op: Concatenation | Pack, context: LoweringContext) -> list[Acti
     is_activated = isinstance(op, Concatenation) and op.is_activated
     changes = [is_activated or op.converts(source, op.output) for source in op.values]
     if not any(changes):
+        if (
+            context.target.options.minimize_ram
+            and is_static(output.shape)
+            and output.size_in_bytes >= _IN_ORDER_MIN_BYTES
+            and len(views) <= _IN_ORDER_MAX_INPUTS
+        ):
+            return [concatenate_in_order([v for v in views if 0 not in v.shape], output, axis)]
         return concatenate_views(context, pairs, output, axis)
     actions: list[Action] = []
     for source, (view, piece), changed in zip(op.values, pairs, changes, strict=True):

@@ -1,0 +1,105 @@
+"""Recurrent networks on devices: fused, in loops and unrolled."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import roundel
+from roundel.firmware.code import generate, target_named
+from roundel.ir import DType, Quantization, Tensor
+from tests.support.cases.recurrent import Layers
+from tests.support.firmware import assert_exports_agree
+from tests.support.models.recurrent import FEATURES, onnx_layer
+from tests.support.sketch import F32, I8, Case, Sketch
+
+I16 = DType.INT16
+
+
+def lstm(shape, units, extras=(), kind=I8, seed=0, **options):
+    layers = Layers(seed, kind)
+    return layers.case(*layers.lstm(shape, units, extras, **options))
+
+
+class SteepLayers(Layers):
+    """Weights reach -128, which cannot be paired, and scales make some multipliers exceed one."""
+
+    def weights(self, *shape, dtype=I8):
+        values = self.random(dtype, shape)
+        values.flat[:2] = -128
+        return self.parameter(values, 2.0 ** self.rng.integers(-9, -4))
+
+
+def steep_lstm():
+    layers = SteepLayers(1, I8)
+    return layers.case(*layers.lstm([1, 3, 8], 5))
+
+
+def unrolled(steps, dtype=I8, depth=24, channels=24, rows=1):
+    """Products of the same per-channel weights, each with its own scales and zero points."""
+    s = Sketch(steps, dtype)
+    x = s.operand([rows, depth])
+    scales = s.rng.uniform(0.002, 0.01, channels)
+    values = np.maximum(s.random(I8, [channels, depth]), -127)
+    weights = Tensor.constant("weights", values, Quantization.of(scales, np.zeros(channels, int)))
+    outputs = []
+    for step in range(steps):
+        bias = None
+        if step % 4 == 1:
+            stored = s.rng.integers(-9000, 9000, channels).astype("i8" if dtype is I16 else "i4")
+            quantization = replace(weights.quantization, scales=np.float32(scales * x.scale))
+            bias = Tensor.constant("bias", stored, quantization)
+        quantization = s.quantization(0.2)
+        outputs.append(s.add("FULLY_CONNECTED", x, weights, bias, quantization=quantization))
+        x = outputs[-1] if depth == channels else x
+    return s.case(*outputs)
+
+
+def gru_loop(path, steps, units=8):
+    onnx_layer(path, "GRU", units=units, steps=steps)
+    samples = np.random.default_rng(0).normal(size=(4, steps, 1, FEATURES)).astype(np.float32)
+    model = roundel.quantize(path, samples, to="int8")._ir
+    return Case(model, [Sketch().random(I8, samples.shape[1:])])
+
+
+def plan_of(case, target="cortex-m4"):
+    return generate(case.model, target_named(target)).plan
+
+
+@pytest.mark.parametrize(("target", "compiler"), [("cortex-m4", "gcc"), ("cortex-m55", "zig")])
+def test_integer_cells_equal_the_reference(target, compiler, tmp_path):
+    cases = [
+        lstm([2, 3, 5], 7),
+        lstm([3, 1, 132], 4, time_major=True, cell_clip=0.7),
+        lstm([1, 2, 6], 5, ["coupled", "projection"]),
+        lstm([1, 2, 70], 3, kind=I16),
+        steep_lstm(),
+        unrolled(3, depth=9, channels=7, rows=2),
+        unrolled(3, I16, depth=16, channels=16),
+        gru_loop(tmp_path / "gru.onnx", 3),
+    ]
+    assert_exports_agree(cases, target, compiler)
+
+
+def test_shared_weights_equal_the_reference_without_assembly():
+    assert_exports_agree([unrolled(3), unrolled(2, I16, depth=9, channels=7)], "rv32imc")
+
+
+@pytest.mark.parametrize("kind", [I8, F32])
+def test_a_fused_layer_has_scratch_for_one_step(kind):
+    short, long = (plan_of(lstm([1, steps, 8], 16, kind=kind)).arena_bytes for steps in (4, 40))
+    assert long - short == 36 * (8 + 16) * kind.numpy.itemsize
+
+
+def test_a_loop_projects_one_step_at_a_time(tmp_path):
+    steps, units = 40, 32
+    plan = plan_of(gru_loop(tmp_path / "gru.onnx", steps, units))
+    all_gates = steps * 3 * units * 2
+    assert plan.arena_bytes < all_gates * 0.6
+
+
+@pytest.mark.parametrize("target", ["cortex-m0", "cortex-m4", "cortex-m55"])
+@pytest.mark.parametrize("dtype", [I8, I16])
+def test_an_unrolled_step_adds_a_few_bytes_for_each_channel(target, dtype):
+    few, many = (plan_of(unrolled(n, dtype, 64, 64), target).constant_bytes for n in (4, 8))
+    assert many - few < 4 * 64 * 3
