@@ -10,16 +10,16 @@ import numpy as np
 
 from roundel.ir import Graph, Node, Tensor
 from roundel.ir.analysis import UseDef
+from roundel.ir.dims import is_static, size_hint
 from roundel.ops import bind
 from roundel.ops.control.control_flow import While
 from roundel.ops.math.conversion import Quantize
 from roundel.ops.nn.matmul import FullyConnected
-from roundel.ops.tensor.indexing import Gather
+from roundel.ops.tensor.gather import Gather
 from roundel.ops.tensor.slicing import Slice
 
 
 def with_projections_in_loops(graph: Graph) -> Graph:
-    """Takes a linked graph whose shapes are static."""
     while (changed := _sink_one(graph)) is not None:
         graph = changed
     return graph
@@ -39,6 +39,10 @@ def _sink_one(graph: Graph) -> Graph | None:
     return None
 
 
+def _row_bytes(tensor: Tensor) -> int:
+    return size_hint(tensor.shape[-1]) * tensor.dtype.numpy.itemsize
+
+
 def _expands_rows(node: Node) -> bool:
     """Whether the node makes each row of its input into a larger one, by constants alone."""
     if not isinstance(bind(node), FullyConnected | Quantize):
@@ -48,7 +52,9 @@ def _expands_rows(node: Node) -> bool:
         all(tensor.is_constant for tensor in others)
         and not x.is_variable
         and x.shape[:-1] == output.shape[:-1]
-        and x.size_in_bytes < output.size_in_bytes
+        and x.rank > 1
+        and is_static((*x.shape[1:], *output.shape[1:]))
+        and _row_bytes(x) < _row_bytes(output)
         and all(tensor.scales.size == 1 for tensor in (x, output) if tensor.is_quantized)
     )
 
@@ -56,10 +62,9 @@ def _expands_rows(node: Node) -> bool:
 def _reads_step(node: Node, sequence: Tensor) -> bool:
     """Whether the node copies one entry of the sequence's first axis, as it is."""
     op = bind(node)
-    if not isinstance(op, Slice | Gather) or op.x is not sequence or sequence.rank < 2:
+    if not isinstance(op, Slice | Gather) or node.operands[0] is not sequence:
         return False
-    is_step = op.output.shape[-sequence.rank + 1 :] == sequence.shape[1:]
-    is_step = is_step and op.output.size * sequence.shape[0] == sequence.size
+    is_step = op.output.shape in (sequence.shape[1:], (1, *sequence.shape[1:]))
     is_plain = op.size.is_constant if isinstance(op, Slice) else op.axis == op.batch_dims == 0
     return is_step and is_plain and not op.converts(sequence, op.output)
 

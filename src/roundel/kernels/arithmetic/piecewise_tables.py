@@ -135,7 +135,7 @@ def by_small_table(results: Array, x: Expression) -> Expression | None:
     spare = max(int(best.segments[-1, 0]) + (1 << probes) - count, 0)
     spare += -(count + spare) % _RUNS_GRANULE
     starts, constants = (np.pad(part, (0, spare), "edge") for part in (best.starts, best.constants))
-    tables = (
+    tables: tuple[Array, ...] = (
         best.segments.ravel().astype(np.int32),
         starts.astype(np.int16),
         constants.astype(np.int32),

@@ -213,7 +213,8 @@ class MatrixVector(Kernel):
         tiles, step = ceil_div(channels, _TILE), _VECTOR_BYTES // x.element.bytes
         spare = 0, -channels % _TILE
         weights = in_steps(np.pad(filters, [spare, (0, 0)]), step if has_helium else 4)
-        biases, factors = np.pad(biases, spare), np.zeros((tiles, 0), np.int32)
+        biases = np.pad(biases, spare)
+        factors: Array = np.zeros((tiles, 0), np.int32)
         steps, padded = weights.shape[1], weights[0].size
         code: _Dsp | _Helium = _Helium(steps, tiles, x.element.bits)
         dtype, halfwords = x.dtype, None

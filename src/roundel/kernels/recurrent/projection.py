@@ -1,9 +1,8 @@
 """Builds the matmuls of a recurrent layer, with the weights of all gates concatenated."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import inf
-from typing import NamedTuple
 
 import numpy as np
 
@@ -30,7 +29,8 @@ def _signed(weights: View) -> View:
     return replace(weights, dtype=DType.INT8) if weights.dtype is DType.UINT8 else weights
 
 
-class Accumulate(NamedTuple):
+@dataclass(frozen=True)
+class Accumulate:
     """The epilogue that adds a product to earlier sums, and saturates the total."""
 
     earlier: Expression = 0

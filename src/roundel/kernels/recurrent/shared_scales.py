@@ -52,7 +52,7 @@ def _narrowest(values: Array) -> View:
     return parameters(np.int16 if np.abs(values).max() < 2**15 else np.int32, values)[0]
 
 
-def _encode(multiplier: Multiplier, scales: Array, ratio: float) -> tuple[View, View, View] | None:
+def _encode(multiplier: Multiplier, scales: Array, ratio: float) -> tuple[View, ...] | None:
     """Returns the operands of `_mantissa`, or None if some multiplier does not fit a byte."""
     of_weights = Multiplier.of(scales).mantissa
     of_ratio = np.minimum(Multiplier.of(ratio).mantissa + _RATIO_MARGIN, INT32_MAX)
