@@ -7,17 +7,20 @@ convolution or pool that consumes it.
 from dataclasses import dataclass, field
 
 from roundel.compiler.patterns import with_fused_patterns
-from roundel.ir import Graph, Tensor
+from roundel.ir import DType, Graph, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
 from roundel.kernels.lowering.registry import LoweringRule, can_fuse_epilogue
 from roundel.kernels.view import Border
 from roundel.lang.targets import TARGETS, Target
+from roundel.lang.targets.microcontroller import Microcontroller
 from roundel.ops import Operator
 from roundel.ops.tensor.pad import Pad
 
 #: More would crowd a tile's accumulators out of the registers.
 _MAX_EPILOGUE_OPERATORS = 6
+#: An epilogue is repeated for each accumulator, so these would fill a microcontroller's flash.
+_LONG_FUNCTIONS = {"COS", "ELU", "ERF", "EXP", "GELU", "LOG", "LOGISTIC", "POW", "SIN", "TANH"}
 
 
 @dataclass(eq=False)
@@ -93,6 +96,9 @@ def fuse(graph: Graph, target: Target = TARGETS["portable"]) -> list[Group]:
 def _can_join(group: Group, op: Operator, target: Target) -> bool:
     """Returns whether an elementwise operator can join the group's epilogue."""
     if group.main and not can_fuse_epilogue(group.main, target):
+        return False
+    is_long = op.name in _LONG_FUNCTIONS and op.output.dtype is DType.FLOAT32
+    if group.main and is_long and isinstance(target.isa, Microcontroller):
         return False
     shape = op.output.shape
     # A matrix product flattens its leading axes, which must not split a broadcast in two.

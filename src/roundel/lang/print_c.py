@@ -8,6 +8,7 @@ from roundel.lang.assembly import Routine
 from roundel.lang.c.expressions import Code, called
 from roundel.lang.c.floats import contractible_products
 from roundel.lang.c.flow import Flow
+from roundel.lang.c.helium_selection import with_helium_instructions
 from roundel.lang.c.names import snake_case
 from roundel.lang.c.prelude import Prelude
 from roundel.lang.c.statements import Body
@@ -75,7 +76,8 @@ class Unit:
         flows: list[Flow] = []
         used_parameters: dict[str, Sequence[bool]] = {}
         for function in functions:
-            flows.append(Flow(function, used_parameters))
+            selected = with_helium_instructions(function) if self.prelude.for_helium else function
+            flows.append(Flow(selected, used_parameters))
             used_parameters[function.name] = flows[-1].kept
         used_results = {
             call.detail

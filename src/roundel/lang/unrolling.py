@@ -4,6 +4,7 @@ Doing it here, and not by a pragma, gives the same code from every C compiler an
 """
 
 from itertools import count
+from math import prod
 
 from roundel.lang.syntax import Branch, Function, Loop, Operation, Statement, While
 from roundel.lang.types import INDEX, Kind
@@ -24,10 +25,39 @@ def unroll_short_loops(function: Function, *, only_floats: bool) -> None:
 
 
 def _cost(operation: Operation) -> int:
-    """Counts an operation, unless it becomes part of an address or of a select."""
+    """Counts an operation, unless it becomes part of an address."""
     kind = operation.result.type.kind if operation.result is not None else None
     is_free = operation.name in _FREE or kind in (Kind.INDEX, Kind.POINTER)
     return 0 if is_free else 1
+
+
+def _strides(counter: Value, body: list[Operation]) -> dict[str, int | None]:
+    """Returns how much each of the body's values grows with the counter, or None if unevenly."""
+    strides: dict[str, int | None] = {counter.name: 1}
+    for name, result, arguments, _ in body:
+        if result is None:
+            continue
+        parts = [strides.get(argument.name, 0) for argument in arguments]
+        known = [part for part in parts if part is not None]
+        literals = [argument.literal for argument in arguments]
+        factors = [literal for literal in literals if isinstance(literal, int)]
+        strides[result.name] = None
+        if len(known) == len(parts) and result.type.kind in (Kind.INDEX, Kind.POINTER):
+            if name in ("add", "advance") or (name == "subtract" and not known[1]):
+                strides[result.name] = sum(known)
+            elif name == "multiply" and (factors or not any(known)):
+                strides[result.name] = sum(known) * prod(factors)
+    return strides
+
+
+def _at_fixed_offset(
+    first: Operation, copy: Operation, strides: dict[str, int | None], distance: int
+) -> Operation:
+    """Has a copied load or store use the first iteration's pointer, which saves computing one."""
+    if copy.name not in ("load", "store") or not (stride := strides.get(first.arguments[0].name)):
+        return copy
+    access = copy.detail._replace(offset=copy.detail.offset + stride * distance)
+    return copy._replace(arguments=(first.arguments[0], *copy.arguments[1:]), detail=access)
 
 
 class _Unroller:
@@ -62,11 +92,13 @@ class _Unroller:
             factor = 1 << max(_MAX_BODY // cost, 1).bit_length() - 1
             if factor == 1:
                 return [loop]
-            repeated = list(loop.body)
+            repeated, strides = list(loop.body), _strides(loop.counter, body)
             for offset in range(loop.step, factor * loop.step, loop.step):
                 counter = self._renamed(loop.counter)
                 addition = loop.counter, builder.constant(INDEX, offset)
-                repeated += [Operation("add", counter, addition), *self._copy(loop, body, counter)]
+                repeated.append(Operation("add", counter, addition))
+                for first, copy in zip(body, self._copy(loop, body, counter), strict=True):
+                    repeated.append(_at_fixed_offset(first, copy, strides, offset))
             whole = len(counters) - len(counters) % factor
             end = builder.constant(INDEX, start + whole * loop.step)
             unrolled.append(loop._replace(stop=end, step=factor * loop.step, body=repeated))

@@ -12,6 +12,7 @@ from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import CACHE_LINE, UNSIGNED_OFFSET, View
 from roundel.lang import F32, I8, I16, I32, U8, Index, Pointer, Value
 from roundel.lang.targets import Isa
+from roundel.lang.targets.microcontroller import Microcontroller
 
 #: The bytes that one lane of a dot product takes.
 DOT_DEPTH = 4
@@ -29,7 +30,9 @@ def register_tile(isa: Isa) -> tuple[int, int]:
     if isa.has_lane_multiply:
         return (5, 4) if isa.registers >= 32 else (4, 2)
     if isa.lanes == 1:
-        return 1, 4
+        return 4 if isinstance(isa, Microcontroller) and isa.float_registers else 1, 4
+    if isa.registers <= 8:
+        return 3, 2
     if isa.hoists_loads:
         return 4, 2
     return (6, 4) if isa.registers >= 32 else (6, 2)

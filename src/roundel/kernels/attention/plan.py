@@ -10,7 +10,7 @@ from roundel.kernels.attention.blocks import FEW_QUERIES, KEY_BLOCK, round_up
 from roundel.kernels.attention.flash import FlashAttention, KeySplit, MergeKeyBlocks
 from roundel.kernels.attention.int8_products import Int8Products
 from roundel.kernels.attention.int8_rows import Int8Rows, QuantizeInt8Rows
-from roundel.kernels.attention.microkernel import DOT_DEPTH, left_dtype
+from roundel.kernels.attention.microkernel import DOT_DEPTH, left_dtype, register_tile
 from roundel.kernels.attention.online_softmax import OnlineSoftmax, PartialResult, padded_queries
 from roundel.kernels.attention.products import FloatProducts, Products
 from roundel.kernels.attention.visibility import FindKeyLimits, KeyLimits
@@ -129,8 +129,10 @@ def _products(
         product(queries.shape[-3:-1]),
         require_static(queries.shape[-1]),
     )
-    # Scalar code gains nothing from a block, and runs where RAM is scarce.
-    block = min(total if isinstance(total, int) else _QUERY_BLOCK, _QUERY_BLOCK if lanes > 1 else 1)
+    # Scalar code runs where RAM is scarce, so its block is at most one register tile of floats.
+    scalar_block = register_tile(isa)[0] if isinstance(operands[0], View) else 1
+    block = _QUERY_BLOCK if lanes > 1 else scalar_block
+    block = min(total, block) if isinstance(total, int) else block
     multiple = max(lanes, DOT_DEPTH)
     columns = round_up(min(count, KEY_BLOCK) if isinstance(count, int) else KEY_BLOCK, multiple)
     staged, scores = (block, round_up(depth, multiple)), _floats(block, columns)

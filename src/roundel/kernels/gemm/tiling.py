@@ -22,6 +22,7 @@ _TILE_OVERHEAD_CYCLES = 12
 _STORE_CYCLES = 2
 #: Each shape of leftover tile is more code to compile, so it must gain this share to be worth it.
 _VARIANT_PENALTY = 0.02
+_FLASH_PENALTY = 0.05
 #: Addresses that are a multiple of this apart compete for one set of the L1 cache.
 _CACHE_WAY_BYTES = 4096
 #: A set has eight lines on many CPUs, and the weights need some.
@@ -121,6 +122,10 @@ def choose_tile(
             for (rows, a), (columns, b), (length, c) in itertools.product(row_parts, *others)
         )
         variants = (1.5 if tile.rows > 1 else 1.0) * len(others[0]) * len(others[1])
+        if microkernel.is_in_order:
+            # Each shape of tile that a microcontroller runs takes flash.
+            shapes = sum(count > 0 for _, count in row_parts) * len(others[0]) * len(others[1])
+            return total * (1 + _FLASH_PENALTY * shapes)
         return total * (1 + _VARIANT_PENALTY * variants)
 
     def cost(tile: Tile) -> float:

@@ -87,7 +87,7 @@ class Pool(_Pooling):
 
     def emit(self, builder: KernelBuilder) -> None:
         on_bytes = self.reducer == Reducer(ReduceOp.MAX) and self.window.image.element.bits == 8
-        fold = self._max_of_bytes if on_bytes else self._fold
+        fold = self._max_of_bytes if on_bytes and builder.isa.packs_bytes else self._fold
         for patch in self._patches(builder, 4):
             count = patch.rows * patch.columns
             results = [

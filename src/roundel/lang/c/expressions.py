@@ -176,8 +176,9 @@ class ExpressionPrinter:
                     return called(function, codes[0])
                 lanes = [f"{function}({codes[0].text}[{lane}])" for lane in range(type.lanes)]
                 return lanes_of(declared, lanes)
-            case "muladd", _:
-                if type == F32 and prelude.for_cortex_fpu:
+            case "muladd", (_, _, addend):
+                # VFMA overwrites its addend, so for a constant one it would only be slower.
+                if type == F32 and prelude.for_cortex_fpu and addend.literal is None:
                     return called(microcontroller.fused_scalar(prelude), *codes)
                 if fused := prelude.fused(type):
                     return called(fused, *codes)

@@ -99,7 +99,9 @@ class Flow:
         comparison = self._comparisons.get(condition.name)
         if comparison is None or any(side.type != result.type for side in comparison.arguments):
             return operation
-        sides, choices = (list(map(_key, two)) for two in (comparison.arguments, (other, default)))
+        sides, choices = (
+            list(map(value_key, two)) for two in (comparison.arguments, (other, default))
+        )
         if choices not in (sides, sides[::-1]):
             return operation
         is_least = (choices == sides) == (comparison.name == "less")
@@ -133,7 +135,8 @@ class Flow:
         return written
 
 
-def _key(value: Value) -> str:
+def value_key(value: Value) -> str:
+    """Returns a key that is equal for two uses of one value, or of one literal."""
     return value.name if value.literal is None else repr(value.literal)
 
 

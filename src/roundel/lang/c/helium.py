@@ -5,16 +5,15 @@ from roundel.lang.types import Kind, Type
 
 
 def comparison(prelude: Prelude, name: str, symbol: str, type: Type) -> str:
-    """Declares a function that compares two vectors of floats, and returns its name."""
+    """Declares a function that compares vectors of two or eight floats, and returns its name."""
     vector, mask = prelude.type(type), prelude.type(type._replace(kind=Kind.BOOL))
     lanes = ", ".join(f"-(a[{lane}] {symbol} b[{lane}])" for lane in range(type.lanes))
     function, hidden = f"{name}_{vector}", "a" if symbol.startswith(">") else "b"
-    constraint = "w" if type.lanes == 4 else "m"
     prelude.declarations[function] = f"""\
 static INLINE {mask} {function}({vector} a, {vector} b) {{
 #ifdef __clang__
   /* Knowing this side, Clang may turn the test round into a VCMP that is true of NaN. */
-  __asm__("" : "+{constraint}"({hidden}));
+  __asm__("" : "+m"({hidden}));
   return ({mask})(a {symbol} b);
 #else
   /* Given whole vectors, GCC 12 compares only their first lanes. */

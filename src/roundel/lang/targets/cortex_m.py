@@ -8,18 +8,7 @@ from roundel.lang.targets.dsp import Dsp
 from roundel.lang.targets.microcontroller import Microcontroller
 from roundel.lang.targets.registry import register_device
 from roundel.lang.types import F32, I16, I32, U32, lanes_for
-from roundel.lang.values import Operand, Value
-
-_MULADD_SCALAR = """\
-static INLINE f32x4 muladd_scalar(f32x4 a, int32_t bits, f32x4 c) {
-#if __ARM_FEATURE_MVE & 2
-  __asm__("vfma.f32 %q0, %q1, %2" : "+w"(c) : "w"(a), "r"(bits));
-  return c;
-#else
-  union { int32_t bits; float real; } b = {bits};
-  return c + a * b.real;
-#endif
-}"""
+from roundel.lang.values import Value
 
 
 class Armv6M(Microcontroller):
@@ -74,27 +63,6 @@ class Armv7EM(Dsp):
         return [loaded.lane(lane) for lane in range(count)]
 
 
-@cache
-def _float_limit(*, greater: bool) -> Intrinsic:
-    """Returns a function that limits floats by a predicated move. Unlike VMAXNM, it keeps NaN."""
-    name, symbol, test = ("at_least", "<", "%q1, %q0") if greater else ("at_most", ">", "%q0, %q1")
-    definition = f"""\
-static INLINE f32x4 {name}(f32x4 x, f32x4 limit) {{
-#ifdef __clang__
-  /* Knowing the limit, Clang may turn the test round into a VCMP that is true of NaN. */
-  __asm__("" : "+w"(limit));
-  __typeof__(x < limit) beyond = x {symbol} limit;
-  x = (f32x4)((beyond & (__typeof__(beyond))limit) | (~beyond & (__typeof__(beyond))x));
-#elif __ARM_FEATURE_MVE & 2
-  __asm__("vpt.f32 gt, {test}\\n vmovt %q0, %q1" : "+w"(x) : "w"(limit) : "p0");
-#else
-  for (int i = 0; i < 4; i++) x[i] = x[i] {symbol} limit[i] ? limit[i] : x[i];
-#endif
-  return x;
-}}"""
-    return Intrinsic("", f"{name}({{0}}, {{1}})", "", definition)
-
-
 def _instruction(name: str, *arguments: Value) -> Value:
     casts = ", ".join(f"(int32x4_t){{{number}}}" for number in range(len(arguments)))
     intrinsic = Intrinsic("", f"{name}({casts})", "arm_mve.h")
@@ -124,18 +92,6 @@ class Helium(Dsp):
         if codes.lanes != self.lanes:
             return super().translate(table, codes)
         return _gather(table, codes & (2**table.element.bits - 1))
-
-    def muladd_scalar(self, vector: Value, bits: Value, addend: Value) -> Value:
-        """Returns vector * x + addend, where the float x is in a core register as its bits."""
-        if vector.lanes != self.lanes or vector.builder.strict:
-            return vector.muladd(bits.bitcast(F32), addend)
-        intrinsic = Intrinsic("", "muladd_scalar({0}, {1}, {2})", "", _MULADD_SCALAR)
-        return vector.builder.intrinsic(intrinsic, vector.type, vector, bits, addend)
-
-    def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
-        if a.type != F32.of(self.lanes) or isinstance(b, Value) or a.builder.strict:
-            return super().extreme(a, b, greater=greater)
-        return a.builder.intrinsic(_float_limit(greater=greater), a.type, *a.broadcast_with(b))
 
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         if x.lanes != self.lanes:

@@ -8,17 +8,28 @@ spills the tile. A barrier after each few multiplications holds it to the order 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from roundel.ir import Array
 from roundel.kernels.gemm.microkernels.base import Accumulators, ChannelBlock, Microkernel
-from roundel.kernels.gemm.microkernels.selection import FLOAT_MICROKERNELS, INT16_MICROKERNELS
-from roundel.lang import I32, Pointer, Value
+from roundel.kernels.gemm.microkernels.selection import (
+    FLOAT_MICROKERNELS,
+    INT8_MICROKERNELS,
+    INT16_MICROKERNELS,
+    GemmShape,
+)
+from roundel.kernels.view import UNSIGNED_OFFSET
+from roundel.lang import F32, I32, U8, Pointer, Value, Variable
 from roundel.lang.targets import Isa
-from roundel.lang.targets.cortex_m import Helium
+from roundel.lang.targets.cortex_m import Armv6M, Helium
 from roundel.lang.targets.microcontroller import Microcontroller
 
 #: Two pointers advance, and the loop compares and branches.
 _LOOP_INSTRUCTIONS = 3
 #: A tile of one pixel loads this many floats at a time.
 _STREAMED_FLOATS = 8
+#: More accumulators would fit the FPU, but gain little for their code.
+_MAX_FLOAT_TILE = 20
 
 
 @dataclass(frozen=True)
@@ -54,10 +65,13 @@ class ScalarMicrokernel(Microkernel):
                 held = self._load(place, blocks[first : first + together], padded=padded)
                 for row, pixel in zip(accumulators, inputs, strict=True):
                     if x is None or len(inputs) > 1:
-                        x = self.load_input(pixel + step, 1, 1)
+                        x = self._take_input(row, pixel + step)
                     for accumulator, weight in zip(row[first:], held, strict=False):
                         accumulator.value = x.muladd(weight, accumulator.value)
                         builder.schedule_barrier(accumulator.value)
+
+    def _take_input(self, accumulators: Sequence[Variable], place: Pointer) -> Value:
+        return self.load_input(place, 1, 1)
 
     @property
     def _streamed(self) -> int:
@@ -68,15 +82,47 @@ class ScalarMicrokernel(Microkernel):
         return [self.load_weights(place, block, padded=padded) for block in blocks]
 
 
+class OneRowMicrokernel(ScalarMicrokernel):
+    """For a layer with one pixel, whose steps are so short that more of them are unrolled."""
+
+    span = 8
+
+
+class UnsignedWeightsMicrokernel(OneRowMicrokernel):
+    """For Armv6-M, which loads a byte at a fixed offset only if it is unsigned.
+
+    The weights are stored with 128 added. One more accumulator sums the inputs, to undo that.
+    """
+
+    def fits(self, pixels: int, blocks: int) -> bool:
+        return pixels == 1 and super().fits(pixels, blocks + 1)
+
+    def pack(self, steps: Array) -> Array:
+        return np.asarray(super().pack(steps) ^ np.int8(-UNSIGNED_OFFSET))
+
+    def load_weights(self, weights: Pointer, block: ChannelBlock, *, padded: bool) -> Value:
+        return (weights + block.start).load().bitcast(U8).to(I32)
+
+    def init_accumulators(self, initial: Sequence[Value], pixels: int) -> list[list[Variable]]:
+        return super().init_accumulators([*initial, initial[0].builder.constant(I32, 0)], pixels)
+
+    def pixel_results(self, accumulators: Accumulators, pixel: int) -> list[Value]:
+        *sums, inputs = super().pixel_results(accumulators, pixel)
+        return [total - inputs * UNSIGNED_OFFSET for total in sums]
+
+    def _take_input(self, accumulators: Sequence[Variable], place: Pointer) -> Value:
+        x = super()._take_input(accumulators, place)
+        accumulators[-1].value += x
+        x.builder.schedule_barrier(x, accumulators[-1].value)
+        return x
+
+
 @dataclass(frozen=True)
 class FpuMicrokernel(ScalarMicrokernel):
     """Multiplies floats on Cortex-M4F, where one VLDM loads a step's packed weights."""
 
     def fits(self, pixels: int, blocks: int) -> bool:
-        assert isinstance(self.isa, Microcontroller)
-        is_loadable = pixels == 1 or blocks <= _STREAMED_FLOATS
-        held = min(blocks, _STREAMED_FLOATS)
-        return is_loadable and pixels * blocks + held + 2 <= self.isa.float_registers
+        return pixels * blocks <= _MAX_FLOAT_TILE and (pixels == 1 or blocks <= _STREAMED_FLOATS)
 
     def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
         return (pixels + 1) * len(blocks) + 2 * pixels + _LOOP_INSTRUCTIONS / self.span
@@ -120,17 +166,18 @@ class HeliumFloatMicrokernel(Microkernel):
         available: int,
         padded: bool,
     ) -> None:
-        assert isinstance(self.isa, Helium)
         builder, together = inputs[0].base.builder, self._steps_per_load(len(inputs))
         for first in range(0, len(weights), together):
             steps = range(first, min(first + together, len(weights)))
-            bits = [[(pixel + step).to(I32).load() for step in steps] for pixel in inputs]
+            # GCC pairs the loads only if they are of integers.
+            loaded = [
+                [(pixel + step).to(I32).load().bitcast(F32) for step in steps] for pixel in inputs
+            ]
             for step in steps:
                 for number, block in enumerate(blocks):
                     vector = self.load_weights(weights[step], block, padded=padded)
-                    for row, x in zip(accumulators, bits, strict=True):
-                        total = row[number].value
-                        row[number].value = self.isa.muladd_scalar(vector, x[step - first], total)
+                    for row, x in zip(accumulators, loaded, strict=True):
+                        row[number].value = vector.muladd(x[step - first], row[number].value)
                     builder.schedule_barrier(*(row[number].value for row in accumulators))
 
 
@@ -145,3 +192,10 @@ def _for_floats(isa: Isa) -> Microkernel | None:
 @INT16_MICROKERNELS.register(priority=5, isa=lambda isa: isinstance(isa, Microcontroller))
 def _for_integers(isa: Isa) -> Microkernel | None:
     return ScalarMicrokernel(isa) if isa.lanes == 1 else None
+
+
+@INT8_MICROKERNELS.register(priority=5, isa=lambda isa: isinstance(isa, Microcontroller))
+def _for_bytes(isa: Isa, shape: GemmShape) -> Microkernel | None:
+    if isinstance(isa, Armv6M):
+        return UnsignedWeightsMicrokernel(isa)
+    return OneRowMicrokernel(isa) if isa.lanes == shape.pixels == 1 else None
