@@ -4,7 +4,6 @@ Doing it here, and not by a pragma, gives the same code from every C compiler an
 """
 
 from itertools import count
-from math import prod
 
 from roundel.lang.syntax import Branch, Function, Loop, Operation, Statement, While
 from roundel.lang.types import INDEX, Kind
@@ -39,14 +38,14 @@ def _strides(counter: Value, body: list[Operation]) -> dict[str, int | None]:
             continue
         parts = [strides.get(argument.name, 0) for argument in arguments]
         known = [part for part in parts if part is not None]
-        literals = [argument.literal for argument in arguments]
-        factors = [literal for literal in literals if isinstance(literal, int)]
         strides[result.name] = None
         if len(known) == len(parts) and result.type.kind in (Kind.INDEX, Kind.POINTER):
             if name in ("add", "advance") or (name == "subtract" and not known[1]):
                 strides[result.name] = sum(known)
-            elif name == "multiply" and (factors or not any(known)):
-                strides[result.name] = sum(known) * prod(factors)
+            elif name == "multiply" and isinstance(factor := arguments[1].literal, int):
+                strides[result.name] = known[0] * factor
+            elif name == "multiply" and not any(known):
+                strides[result.name] = 0
     return strides
 
 

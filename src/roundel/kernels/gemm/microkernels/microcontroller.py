@@ -22,6 +22,7 @@ from roundel.kernels.view import UNSIGNED_OFFSET
 from roundel.lang import F32, I32, U8, Pointer, Value, Variable
 from roundel.lang.targets import Isa
 from roundel.lang.targets.cortex_m import Armv6M, Helium
+from roundel.lang.targets.dsp import Dsp
 from roundel.lang.targets.microcontroller import Microcontroller
 
 #: Two pointers advance, and the loop compares and branches.
@@ -42,10 +43,12 @@ class ScalarMicrokernel(Microkernel):
 
     def fits(self, pixels: int, blocks: int) -> bool:
         # Without a multiply-accumulate, a product takes one more register.
-        return pixels * blocks + (blocks + 2 if pixels > 1 else 2) <= self.isa.registers
+        operands = (blocks if pixels > 1 else 0) + (1 if isinstance(self.isa, Dsp) else 2)
+        return pixels * blocks + max(operands, 2) <= self.isa.registers
 
     def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
-        return 2 * pixels * len(blocks) + pixels + len(blocks) + _LOOP_INSTRUCTIONS / self.span
+        arithmetic = pixels * len(blocks) * (1 if isinstance(self.isa, Dsp) else 2)
+        return arithmetic + pixels + len(blocks) + _LOOP_INSTRUCTIONS / self.span
 
     def emit_steps(
         self,
@@ -144,6 +147,11 @@ class HeliumFloatMicrokernel(Microkernel):
 
     span = 4
     is_in_order = True
+
+    def blocks(self, channels: int) -> list[ChannelBlock]:
+        """Helium has no vector of two floats, so two channels get a whole one."""
+        lanes = self.isa.lanes
+        return [b._replace(lanes=lanes) if b.lanes > 1 else b for b in super().blocks(channels)]
 
     def fits(self, pixels: int, blocks: int) -> bool:
         return pixels * blocks + 2 <= self.isa.registers

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from roundel.ir import DType
-from roundel.ir.dims import is_static
+from roundel.ir.dims import is_static, product, size_hint
 from roundel.kernels.gemm.matmul import as_window
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
@@ -27,8 +27,12 @@ from roundel.lang.targets.microcontroller import Microcontroller
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.matmul import FullyConnected
 
-#: With fewer output channels, packing the inputs costs more than it saves.
-_MIN_PAIRED_CHANNELS = 4
+#: With fewer output channels or inputs to each, packing the inputs costs more than it saves.
+_MIN_PAIRED = 4
+#: A patch may always take this much RAM, and otherwise as much as its image.
+_SMALL_PATCH_BYTES = 512
+#: Without padding, a copy to a plane pays only if an input is read this often on average.
+_MIN_PLANE_USES = 1.5
 
 _on_armv6m = partial(lowering_candidate, priority=20, isa=lambda isa: isinstance(isa, Armv6M))
 
@@ -46,6 +50,10 @@ def depthwise(op: DepthwiseConv2D, context: LoweringContext) -> list[Kernel] | N
     if depth == 1:
         return _paired(window, layer, context) if isinstance(isa, Armv6M) else None
     if not _is_plain(window, layer):
+        return None
+    taps = window.row_axis.taps * window.column_axis.taps
+    uses = size_hint(product(window.outputs)) * taps / size_hint(product(op.x.shape[1:3]))
+    if window.padding.is_empty and uses < _MIN_PLANE_USES:
         return None
     if layer.gemm.is_float:
         # The lanes of a vector must be consecutive channels of the input.
@@ -78,6 +86,9 @@ def _paired(window: Window, layer: LayerOperands, context: LoweringContext) -> l
     channels, _, _, depth = operands.filters.shape
     if operands.filters.dtype != np.int8 or depth != window.image.shape[-1]:
         return None
-    if channels < _MIN_PAIRED_CHANNELS or window.outputs == (1, 1):
+    steps = operands.filters[0].size
+    if min(channels, steps) < _MIN_PAIRED or window.outputs == (1, 1):
+        return None
+    if steps * I32.bytes > max(window.image.size_in_bytes, _SMALL_PATCH_BYTES):
         return None
     return [PairedPixelConvolution.of(context.target, window, operands, layer.epilogue)]
