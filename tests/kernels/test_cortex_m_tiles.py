@@ -11,7 +11,7 @@ from roundel.firmware.code import target_named
 from roundel.ir import DType, Quantization, Tensor
 from roundel.kernels.cortex_m.channel_planes import PlanarDepthwise
 from roundel.kernels.cortex_m.im2col import Im2colConvolution
-from roundel.kernels.cortex_m.softmax import ShortRowSoftmax
+from roundel.kernels.cortex_m.softmax import ShortByteSoftmax, ShortInt16Softmax
 from roundel.kernels.cortex_m.tile_gemm.batch_matmul import TileBatchMatMul
 from roundel.ops.core.linking import link
 from tests.support.cases import examples
@@ -27,7 +27,7 @@ from tests.support.sketch import F32, I8, Sketch
 
 CORES = ["cortex-m4", "cortex-m55"]
 I16 = DType.INT16
-TUNED = Im2colConvolution | PlanarDepthwise | TileBatchMatMul | ShortRowSoftmax
+TUNED = Im2colConvolution | PlanarDepthwise | TileBatchMatMul | ShortByteSoftmax | ShortInt16Softmax
 #: A thorough run makes more programs.
 ROUNDS = range(max(settings().max_examples // 40, 1))
 
@@ -102,11 +102,18 @@ def attention(tokens, depth):
     )
 
 
-def every_pair(op, regime):
-    s = Sketch(regime=regime)
-    levels = np.arange(-128, 128, dtype=np.int8)
+def pairs_of_levels(op, dtype, regime="typical"):
+    """Pairs of values from all over the type's range, both ends included."""
+    s = Sketch(dtype=dtype, regime=regime)
+    levels = np.linspace(*dtype.limits, 256).astype(dtype.numpy)
     a, b = s.given(levels[::3, None], s.quantization()), s.given(levels, s.quantization(0.02))
     return s.case(s.add(op, a, b, quantization=s.quantization(0.1)))
+
+
+def int16_softmax(classes, scale):
+    s = Sketch(dtype=I16)
+    x = s.operand([3, classes], scale=scale)
+    return s.case(s.add("SOFTMAX", x, beta=1.0, quantization=Quantization.of(2**-15)))
 
 
 CHOSEN = [
@@ -121,13 +128,19 @@ CHOSEN = [
     int4("FULLY_CONNECTED", F32, [1, 50], [7, 50]),
     int4("DEPTHWISE_CONV_2D", I8, [1, 5, 6, 3], [1, 3, 3, 3]),
     attention(7, 10),
+    int16_softmax(19, 0.02),
 ]
 
 
 @pytest.mark.parametrize("target", CORES)
 def test_edges_of_tiles_chunks_and_roundings(target):
     assert all(is_tuned(case, target) for case in CHOSEN)
-    pairs = [every_pair("MUL", "ties"), every_pair("SQUARED_DIFFERENCE", "typical")]
+    pairs = [
+        pairs_of_levels("MUL", I8, "ties"),
+        pairs_of_levels("SQUARED_DIFFERENCE", I8),
+        pairs_of_levels("MUL", I16),
+        pairs_of_levels("SUB", I16),
+    ]
     assert_exports_agree(CHOSEN + pairs, target, level="-O1", runs=1)
 
 
@@ -140,6 +153,7 @@ def test_random_layers(target):
         dense_layers(F32, weights_type=I8),
         matrix_products(I8),
         softmaxes(I8),
+        softmaxes(I16),
     )
     for number in ROUNDS:
         drawn = examples(families, 10, 2 * number + CORES.index(target))

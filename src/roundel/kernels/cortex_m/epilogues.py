@@ -4,7 +4,7 @@ They are the kernel language's counterparts of `requantize`'s assembly, and use 
 applies only where the range of its operand shows that nothing overflows.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from roundel.ops.numerics.fixed_point import Multiplier
 #: Smaller numbers can be doubled, or have a rounding term and a zero point added, in int32.
 _SMALL = 2**30
 
+#: The least and the greatest value of an expression.
+Limits: TypeAlias = tuple[int, int]
+
 
 @Formula
 def _high_word(isa: Isa, x: Value, factor: Value) -> Value:
@@ -32,8 +35,10 @@ def _high_word(isa: Isa, x: Value, factor: Value) -> Value:
 
 
 @Formula
-def _high_multiply(isa: Isa, x: Value, mantissa: Value, addend: Operand) -> Value:
+def _high_multiply(isa: Isa, x: Value, can_double: bool, mantissa: Value, addend: Operand) -> Value:
     assert isinstance(isa, Dsp)
+    if not can_double:
+        return isa.high_multiply(x.to(I32), mantissa) + addend
     return isa.small_high_multiply(x.to(I32), mantissa, addend)
 
 
@@ -43,32 +48,32 @@ def _shifted(_: Isa, high: Value, shift: Value, *signed: Value) -> Value:
 
 
 def _scaled_small(
-    x: Expression, multiplier: Multiplier, largest: int, zero_point: int, *, signed: bool
+    x: Expression, multiplier: Multiplier, limits: Limits, zero_point: int, *, signed: bool
 ) -> Expression | None:
     """Returns x * multiplier + zero_point, exact for negative x only if `signed`, or None."""
-    shift = -multiplier.exponent
-    if largest >= _SMALL or shift.min() < 0 or (signed and shift.min() == 0 < shift.max()):
+    shift, (least, greatest) = -multiplier.exponent, limits
+    if max(-least, greatest) > _SMALL or shift.min() < 0:
+        return None
+    if signed and shift.min() == 0 < shift.max():
         return None
     addend = (zero_point << shift) + ((1 << shift) >> 1)
     if np.abs(addend).max() >= _SMALL:
         return None
     mantissa, addends, shifts = parameters(np.int32, multiplier.mantissa, addend, shift)
-    high = _high_multiply(x, mantissa, addends if addend.any() else 0)
+    high = _high_multiply(x, greatest < _SMALL, mantissa, addends if addend.any() else 0)
     return _shifted(high, shifts, *([x] if signed else [])) if shift.any() else high
 
 
-def scaled_within(x: Expression, multiplier: Multiplier, largest: int) -> Expression:
-    """Multiplies an x of at most that magnitude by a fixed-point multiplier."""
-    return _scaled_small(x, multiplier, largest, 0, signed=True) or scaled(x, multiplier, largest)
+def scaled_within(x: Expression, multiplier: Multiplier, limits: Limits) -> Expression:
+    """Multiplies an x that lies within the limits by a fixed-point multiplier."""
+    return _scaled_small(x, multiplier, limits, 0, signed=True) or scaled(x, multiplier)
 
 
-def requantized_within(
-    x: Expression, requantizer: Requantizer, least: int, greatest: int
-) -> Expression:
-    """Requantizes an x that lies from `least` to `greatest`."""
+def requantized_within(x: Expression, requantizer: Requantizer, limits: Limits) -> Expression:
+    """Requantizes an x that lies within the limits."""
     multiplier, zero_point, bounds = requantizer
-    signed = least < 0 and bounds[0] < zero_point
-    short = _scaled_small(x, multiplier, max(-least, greatest), zero_point, signed=signed)
+    signed = limits[0] < 0 and bounds[0] < zero_point
+    short = _scaled_small(x, multiplier, limits, zero_point, signed=signed)
     return bounded(short, bounds) if short else requantizer.of(x)
 
 

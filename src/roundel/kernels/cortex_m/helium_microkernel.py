@@ -18,6 +18,9 @@ VECTOR_BYTES = 16
 #: As many steps as a load's offset reaches from the middle of a patch.
 _MAX_UNROLLED = 15
 _UNROLL = 4
+#: Fewer steps do not repay scaling the sums back, and more could overflow.
+_MASKED_STEPS = range(3, 2**12)
+_MASK = Q[2]
 #: Only even registers can be accumulators, so the odd ones hold the addresses.
 _ACCUMULATORS = R[0:12:2]
 _PATCHES = R[1:6:2]
@@ -46,6 +49,11 @@ class DotProducts(NamedTuple):
         """The registers for weights. A lone pixel uses each weight once, so one may be enough."""
         return Q[:1] if self.pixels == 1 and not self.is_int4 else Q[:2]
 
+    @property
+    def _masks_nibbles(self) -> bool:
+        """A lone pixel has a vector to spare for a mask. That saves a shift, but sums 16-fold."""
+        return self.is_int4 and (self.pixels, self.bits) == (1, 8) and self.steps in _MASKED_STEPS
+
     def pack(self, weights: Array) -> Array:
         """Orders [channel, K step, depth] by tile, then by step, and then by filter."""
         padded = np.pad(weights, [(0, -len(weights) % self.filters), (0, 0), (0, 0)])
@@ -62,6 +70,8 @@ class DotProducts(NamedTuple):
         middle = self.steps // 2 if unrolled else 0
         for pixel, patch in enumerate(_PATCHES[: self.pixels]):
             a.offset(patch, R[0], (pixel * self.pitch + middle) * VECTOR_BYTES)
+        if self._masks_nibbles:
+            a("vmov.i8", _MASK, 0xF0)
         if unrolled:
             self._unrolled(a)
         else:
@@ -77,7 +87,7 @@ class DotProducts(NamedTuple):
             ]
             for step in range(self.steps)
         ]
-        spare = Q[len(self._weight_vectors) :]
+        spare = Q[3 if self._masks_nibbles else len(self._weight_vectors) :]
         spare = spare if self.pixels * self.steps <= len(spare) else spare[:-1]
         resident = dict(zip((x for step in inputs for x in step), spare, strict=False))
         for address, vector in resident.items():
@@ -132,9 +142,14 @@ class DotProducts(NamedTuple):
         if self.is_int4:
             if number % 2 == 0:
                 a(f"vshl.i{self.bits}", self._weight_vectors[1], weights, self.bits - 4)
-            a(f"vshr.s{self.bits}", weights, weights, self.bits - 4 if number % 2 else 4)
+            if not self._masks_nibbles:
+                a(f"vshr.s{self.bits}", weights, weights, self.bits - 4 if number % 2 else 4)
+            elif number % 2 == 0:
+                a("vand", weights, weights, _MASK)
 
     def _store(self, a: Assembler) -> None:
+        for accumulator in _ACCUMULATORS[: self.filters] if self._masks_nibbles else ():
+            a("asr", accumulator, accumulator, 4)
         for pixel in reversed(range(1, self.pixels)):
             a("strd", *_ACCUMULATORS[pixel * 2 :][:2], Address(_SCRATCH, 4 * pixel * self.block))
         a("stm", PostIndexed(_SCRATCH), frozenset(_ACCUMULATORS[: self.filters]))

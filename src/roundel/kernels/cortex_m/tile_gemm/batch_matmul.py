@@ -7,11 +7,11 @@ rows of its left-hand matrix are then that layer's pixels.
 from dataclasses import dataclass
 
 from roundel.ir import Dim
-from roundel.kernels.copy import copy_run
 from roundel.kernels.cortex_m.tile_gemm.convolution import TileConvolution
+from roundel.kernels.cortex_m.tile_gemm.microkernel import Packing
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
-from roundel.lang import I8
+from roundel.lang import I8, I32
 
 
 @dataclass(frozen=True)
@@ -22,22 +22,27 @@ class TileBatchMatMul(Kernel):
     layer: TileConvolution
     #: The right-hand matrices: [*batch, columns, depth].
     matrices: View
+    #: Scratch that packing fills and the layer's epilogue adds, if the microkernel needs it.
+    biases: View | None
 
     @property
     def rows(self) -> Dim:
         return self.layer.window.rows
 
     def emit(self, builder: KernelBuilder) -> None:
-        layer, microkernel = self.layer, self.layer.microkernel
-        packed = builder.pointer(layer.weights).to(I8)
-        if microkernel.depth % microkernel.step:
-            # The padding must count as zero, since the inputs that it meets may be anything.
-            zero = builder.constant(I8, 0)
-            if layer.weight_zero_point is not None:
-                zero = builder.pointer(layer.weight_zero_point).load().to(I8)
-            copy_run(builder, packed, zero, layer.weights.size_in_bytes)
-        matrix = self.matrices.restrided(self.matrices.shape[-2:], self.matrices.strides[-2:])
+        layer, matrices = self.layer, self.matrices
+        matrix = matrices.restrided(matrices.shape[-2:], matrices.strides[-2:])
+        input_zero_point, weight_zero_point = (
+            builder.pointer(view).load().to(I32) if view else builder.constant(I32, 0)
+            for view in (layer.fill, layer.weight_zero_point)
+        )
         with builder.loop(builder.start, builder.stop) as number:
-            batch = builder.unravel(number, self.matrices.shape[:-2])
-            microkernel.emit_pack(builder, packed, builder.pointer(self.matrices, batch), matrix)
+            packing = Packing(
+                builder.pointer(matrices, builder.unravel(number, matrices.shape[:-2])),
+                builder.pointer(layer.weights).to(I8),
+                builder.pointer(self.biases) if self.biases else None,
+                input_zero_point,
+                weight_zero_point,
+            )
+            layer.microkernel.emit_pack(builder, matrix, packing)
             layer.emit_rows(builder, number, number + 1)

@@ -1,7 +1,7 @@
 """Runs the two-pass GEMM on tiles of im2col patches: the microkernel, and then the epilogue.
 
 Sums that could pass 32 bits are split along K into chunks that cannot, which are added in 64 bits.
-With a weight zero point z, sum(x * (w - z)) is sum(x * w) - z * sum(x), and the widening of the
+With a weight zero point z, sum(x * (w - z)) is sum(x * w) - z * sum(x), and the staging of the
 inputs gives that last sum.
 """
 
@@ -59,8 +59,8 @@ class TileConvolution(Im2colConvolution):
     weights: View
     #: The zero point of the weights as they are packed, if they have one.
     weight_zero_point: View | None
-    #: The rest are scratch. This holds the widened patches, and then each pixel's sum of them.
-    halfwords: View | None
+    #: The rest are scratch. This holds the staged patches, and then each pixel's sum of them.
+    staged: View | None
     #: [pixel, channel]
     sums: View
     #: The same, over all chunks, if there are several.
@@ -79,10 +79,10 @@ class TileConvolution(Im2colConvolution):
         total_type: DType = DType.INT32,
     ) -> Self:
         """`zero_points` are those of the inputs and of the weights."""
-        pixels, depth = microkernel.pixels, microkernel.steps * microkernel.step
+        pixels, depth = microkernel.pixels, microkernel.patch_depth
         weight_zero_point = np.array(zero_points[1] + microkernel.weight_offset, np.int32)
         sums, patches = microkernel.sums_scratch(), patch_scratch(window, depth)
-        if patches and microkernel.widens:
+        if patches and microkernel.is_staged:
             patches = View.scratch(patches.dtype, (1, depth))
         return cls(
             window,
@@ -93,8 +93,8 @@ class TileConvolution(Im2colConvolution):
             chunk,
             weights,
             View.constant(weight_zero_point) if microkernel.sums_inputs else None,
-            View.scratch(DType.INT32, (pixels * depth // 2 + pixels,))
-            if microkernel.widens
+            View.scratch(DType.INT32, (microkernel.staged_bytes // 4 + pixels,))
+            if microkernel.is_staged
             else None,
             sums,
             View.scratch(total_type, sums.shape) if chunk < microkernel.steps else None,
@@ -115,30 +115,30 @@ class TileConvolution(Im2colConvolution):
     def emit_rows(self, builder: KernelBuilder, start: Index, stop: Index) -> None:
         microkernel = self.microkernel
         for pixel in self.tiles(builder, start, stop):
-            inputs = (self._widened if self.halfwords else self.patches_from)(builder, pixel)
+            inputs = (self._staged if self.staged else self.patches_from)(builder, pixel)
             for channel, count in builder.sweep(0, microkernel.channels, BLOCK):
                 self._multiply_block(builder, inputs.to(I8), channel, count)
                 self._finish_block(builder, pixel, channel, count)
 
-    def _widened(self, builder: KernelBuilder, first: Index) -> Pointer:
-        """Widens a tile's patches. Gathered ones go one at a time, so they share their scratch."""
-        assert self.halfwords is not None
-        microkernel, halfwords = self.microkernel, builder.pointer(self.halfwords)
+    def _staged(self, builder: KernelBuilder, first: Index) -> Pointer:
+        """Stages a tile's patches. Gathered ones go one at a time, so they share their scratch."""
+        assert self.staged is not None
+        microkernel, staged = self.microkernel, builder.pointer(self.staged)
         offset = -builder.pointer(self.fill).load().to(I32)
         together = 1 if self.patches else self.pixels
         with builder.loop(0, self.pixels // together) as pixel:
             builder.run(
-                microkernel.widen_routine(together),
-                halfwords + pixel * (microkernel.pixel_step // 4),
+                microkernel.stage_routine(together),
+                staged + pixel * (microkernel.pixel_step // 4),
                 self.patches_from(builder, first + pixel),
                 self._input_sums(builder) + pixel,
                 offset,
             )
-        return halfwords
+        return staged
 
     def _input_sums(self, builder: KernelBuilder) -> Pointer:
-        assert self.halfwords is not None
-        return builder.pointer(self.halfwords) + (self.halfwords.size_in_bytes // 4 - self.pixels)
+        assert self.staged is not None
+        return builder.pointer(self.staged) + self.microkernel.staged_bytes // 4
 
     def _multiply_block(
         self, builder: KernelBuilder, inputs: Pointer, channel: Index, count: int

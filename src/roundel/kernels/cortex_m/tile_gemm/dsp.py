@@ -13,10 +13,9 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.ir.dims import shape_hint
 from roundel.ir.encodings import pack_nibbles
-from roundel.kernels.cortex_m.tile_gemm.microkernel import TileMicrokernel
+from roundel.kernels.cortex_m.tile_gemm.microkernel import Packing, TileMicrokernel
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
-from roundel.lang import Pointer
 from roundel.lang.assembly import (
     ALLOCATABLE,
     LR,
@@ -52,7 +51,7 @@ class DspMicrokernel(TileMicrokernel):
         return 4 if self.pixels == 1 else 2
 
     @property
-    def widens(self) -> bool:
+    def is_staged(self) -> bool:
         return self.pixels > 1 or self.input_bytes == 1 or self.sums_inputs
 
     @property
@@ -98,9 +97,9 @@ class DspMicrokernel(TileMicrokernel):
         unsigned = (split + self.weight_offset).transpose(2, 0, 3, 1, 5, 4)
         return pack_nibbles(*unsigned).reshape(-1)
 
-    def emit_pack(
-        self, builder: KernelBuilder, packed: Pointer, first: Pointer, weights: View
-    ) -> None:
+    def emit_pack(self, builder: KernelBuilder, weights: View, packing: Packing) -> None:
+        first, packed = packing.source, packing.packed
+        self.fill_last_steps(builder, packed, packing.weight_zero_point)
         filter_stride, depth_stride = shape_hint(weights.strides)
         places = np.arange(self.filters * self.step).reshape(self.filters, 1, self.step)
         in_packed_order = [divmod(int(place), self.step) for place in self.pack(places)]
@@ -109,11 +108,13 @@ class DspMicrokernel(TileMicrokernel):
                 source = first + channel * filter_stride + position * depth_stride
                 into = packed + channel * (self.steps * self.step) + position * self.filters
                 for place, (number, k) in enumerate(in_packed_order):
-                    if number < filters and k < length:
-                        weight = (source + (number * filter_stride + k * depth_stride)).load()
-                        (into + place).store(weight)
+                    # Two filters' weights are adjacent once packed, and may be so in the source.
+                    is_pair = filter_stride == 1 and (number | 1) < filters
+                    if number < filters and k < length and not (is_pair and number % 2):
+                        origin = source + (number * filter_stride + k * depth_stride)
+                        (into + place).store(origin.load(2 if is_pair else 1))
 
-    def widen_routine(self, pixels: int) -> Routine:
+    def stage_routine(self, pixels: int) -> Routine:
         purpose = "Interleaves the patches as int16."
         a = Assembler("interleave", purpose, "halfwords", "patches", "input_sums", "offset")
         halfwords, patches, input_sums, offset, *halves, total, ones = R[:8]
@@ -203,7 +204,7 @@ class DspMicrokernel(TileMicrokernel):
                 a.load_words(words, _WEIGHTS)
             elif self._scales_odd_filters:
                 a("lsr", words[0], words[0], 8)
-            if half == 0 and not self.widens:
+            if half == 0 and not self.is_staged:
                 self._load_widened(a, inputs, _INPUTS, LR)
             elif half == 0 or not is_alone:
                 a.load_words(inputs, _INPUTS)

@@ -1,4 +1,8 @@
-"""Adapts Helium's VMLADAV microkernel to the two-pass GEMM."""
+"""Adapts Helium's VMLADAV microkernel to the two-pass GEMM.
+
+Inputs are never widened, since a dot product of bytes is twice as fast. So their zero point cannot
+be subtracted. Packing sums each filter instead, and folds the zero point into a bias.
+"""
 
 from dataclasses import dataclass
 
@@ -9,32 +13,33 @@ from roundel.kernels.cortex_m.helium_microkernel import (
     DotProducts,
     lane_offsets,
 )
-from roundel.kernels.cortex_m.tile_gemm.microkernel import TileMicrokernel
+from roundel.kernels.cortex_m.tile_gemm.microkernel import Packing, TileMicrokernel
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
-from roundel.lang import Pointer
-from roundel.lang.assembly import Address, Assembler, PostIndexed, Q, R, Routine
+from roundel.lang import I32
+from roundel.lang.assembly import Address, Assembler, PostIndexed, Q, R, Register, Routine
 
-#: The offsets of a gather's eight lanes must fit 16 bits.
-MAX_GATHER_STRIDE = 2**16 // 8
-_UNROLL = 8
+#: The lanes of a gather, whose offsets must fit 16 bits.
+_GATHERED = 8
+MAX_GATHER_STRIDE = 2**16 // _GATHERED
 
 
 @dataclass(frozen=True)
 class HeliumMicrokernel(TileMicrokernel):
-    """Takes int8 as they are if no zero point is in the way, and otherwise eight int16 a step."""
+    """A K step is one vector of each pixel's inputs."""
 
     @property
-    def widens(self) -> bool:
-        return self.has_input_zero_point or self.sums_inputs
+    def is_staged(self) -> bool:
+        return self.sums_inputs
 
     @property
-    def _bits(self) -> int:
-        return 16 if self.widens else 8 * self.input_bytes
+    def patch_depth(self) -> int:
+        """Staging predicates its loads, so it needs no padding."""
+        return self.depth if self.is_staged else super().patch_depth
 
     @property
     def step(self) -> int:
-        return 8 * VECTOR_BYTES // self._bits
+        return VECTOR_BYTES // self.input_bytes
 
     @property
     def filters(self) -> int:
@@ -49,7 +54,9 @@ class HeliumMicrokernel(TileMicrokernel):
         return self.steps * VECTOR_BYTES
 
     def _products(self, steps: int) -> DotProducts:
-        return DotProducts(self.pixels, steps, self.steps, self.block, self._bits, self.is_int4)
+        return DotProducts(
+            self.pixels, steps, self.steps, self.block, 8 * self.input_bytes, self.is_int4
+        )
 
     def sums_scratch(self) -> View:
         return View.scratch(DType.INT32, (self.pixels, self.block))
@@ -57,52 +64,68 @@ class HeliumMicrokernel(TileMicrokernel):
     def pack(self, weights: Array) -> Array:
         return self._products(weights.shape[1]).pack(weights)
 
-    def emit_pack(
-        self, builder: KernelBuilder, packed: Pointer, first: Pointer, weights: View
-    ) -> None:
+    def biases_scratch(self) -> View:
+        return View.scratch(DType.INT32, (self.channels,))
+
+    def emit_pack(self, builder: KernelBuilder, weights: View, packing: Packing) -> None:
+        assert packing.biases is not None
+        self.fill_last_steps(builder, packing.packed, builder.constant(I32, 0))
         routine = self._pack_routine(*shape_hint(weights.strides))
-        builder.run(routine, packed, first, self.depth)
+        builder.run(
+            routine, packing.packed, packing.source, packing.biases, -packing.input_zero_point
+        )
 
     def _pack_routine(self, filter_stride: int, depth_stride: int) -> Routine:
-        a = Assembler("pack", "Interleaves the filters of each tile.", "packed", "weights", "depth")
-        packed, weights, depth, tiles, into, source = R[:6]
-        assert self._bits == 16, "a gather of sixteen bytes cannot reach far enough"
+        purpose = "Interleaves the filters of each tile, and sums them."
+        a = Assembler("pack", purpose, "packed", "weights", "biases", "offset")
+        packed, weights, biases, offset, total, into, source, depth, tiles = R[:9]
+        jump, tile_step = R[10], self.filters * VECTOR_BYTES
+        a.constant(depth, self.depth)
         if depth_stride != 1:
             lane_offsets(a, Q[1], depth_stride, 16)
         for filters in a.pieces(self.channels, self.filters, tiles):
-            a("mov", into, packed)
-            a("mov", source, weights)
-            with a.tail_predicated_loop(depth, 16):
-                for number in range(filters):
-                    a("vldrb.s16", Q[0], Address(source, 0 if depth_stride == 1 else Q[1]))
-                    is_last = number == filters - 1
-                    skipped = self.filters - number if is_last else 1
-                    a("vstrb.16", Q[0], PostIndexed(into, skipped * self.step))
-                    onward = self.step * depth_stride - number * filter_stride
-                    a.offset(source, source, onward if is_last else filter_stride)
+            for number in range(filters):
+                a.offset(into, packed, number * VECTOR_BYTES)
+                a.offset(source, weights, number * filter_stride)
+                a("mov", total, 0)
+                if depth_stride == 1:
+                    _copy_and_sum(a, PostIndexed(into, tile_step), source, total, depth)
+                else:
+                    # Only a gather of halfwords reaches far enough, and it fills half a step.
+                    a("mov", jump, _GATHERED)
+                    with a.tail_predicated_loop(depth, 16):
+                        a("vldrb.s16", Q[0], Address(source, Q[1]))
+                        a.offset(source, source, _GATHERED * depth_stride)
+                        a("vaddva.s16", total, Q[0])
+                        a("vstrb.16", Q[0], Address(into))
+                        a("add", into, into, jump)
+                        a("rsb", jump, jump, tile_step)
+                a("mul", total, total, offset)
+                a("str", total, PostIndexed(biases, 4))
             a.offset(packed, packed, self.weight_bytes(filters, self.steps))
             a.offset(weights, weights, filters * filter_stride)
         return a.finish()
 
-    def widen_routine(self, pixels: int) -> Routine:
-        purpose = "Widens the patches to int16."
-        a = Assembler("widen", purpose, "halfwords", "patches", "input_sums", "offset")
-        halfwords, patches, input_sums, offset, total = R[:5]
+    def stage_routine(self, pixels: int) -> Routine:
+        purpose = "Pads the patches to whole vectors, and sums each."
+        a = Assembler("stage", purpose, "staged", "patches", "input_sums", "offset")
+        staged, patches, input_sums, offset, total, depth = R[:6]
+        a.constant(depth, self.depth)
         for _ in range(pixels):
-            is_unrolled = self.steps < _UNROLL
-            if self.sums_inputs and not is_unrolled:
-                a("mov", total, 0)
-            for steps in a.pieces(self.steps, _UNROLL, R[12]):
-                for step in range(steps):
-                    a("vldrb.s16", Q[0], PostIndexed(patches, self.step))
-                    if self.has_input_zero_point:
-                        a("vadd.i16", Q[0], Q[0], offset)
-                    if self.sums_inputs:
-                        a("vaddv.s16" if is_unrolled and step == 0 else "vaddva.s16", total, Q[0])
-                    a("vstrh.16", Q[0], PostIndexed(halfwords, VECTOR_BYTES))
-            if self.sums_inputs:
-                a("str", total, PostIndexed(input_sums, 4))
+            a("mul", total, offset, depth)
+            _copy_and_sum(a, PostIndexed(staged, VECTOR_BYTES), patches, total, depth)
+            a.offset(patches, patches, self.depth - self.steps * self.step)
+            a("str", total, PostIndexed(input_sums, 4))
         return a.finish()
 
     def multiply_routine(self, steps: int) -> Routine:
         return self._products(steps).routine()
+
+
+def _copy_and_sum(
+    a: Assembler, into: PostIndexed, source: Register, total: Register, length: Register
+) -> None:
+    with a.tail_predicated_loop(length, 8):
+        a("vldrb.8", Q[0], PostIndexed(source, VECTOR_BYTES))
+        a("vaddva.s8", total, Q[0])
+        a("vstrb.8", Q[0], into)

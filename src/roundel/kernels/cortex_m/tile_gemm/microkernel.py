@@ -1,16 +1,27 @@
 """Defines what the two-pass GEMM needs from a core's microkernel."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from roundel.ir import Array
 from roundel.ir.dims import ceil_div
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
-from roundel.lang import Pointer
+from roundel.lang import I32, Pointer, Value
 from roundel.lang.assembly import Routine
 
 #: The most channels whose sums are in scratch at once.
 BLOCK = 32
+
+
+class Packing(NamedTuple):
+    """The addresses and int32 numbers for packing one matrix at run time."""
+
+    source: Pointer
+    packed: Pointer
+    biases: Pointer | None
+    input_zero_point: Value
+    weight_zero_point: Value
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,7 @@ class TileMicrokernel:
     #: The size of an input as the patches hold it: 1 or 2.
     input_bytes: int
     is_int4: bool = False
-    #: Whether int8 inputs have a zero point, which is subtracted as they are widened.
+    #: Whether the inputs are int8 that may have a zero point.
     has_input_zero_point: bool = False
     #: Whether the weights have one, for which the epilogue needs the sum of each pixel's inputs.
     has_weight_zero_point: bool = False
@@ -40,9 +51,14 @@ class TileMicrokernel:
         raise NotImplementedError
 
     @property
-    def widens(self) -> bool:
-        """Whether `widen_routine` must first copy the patches to int16 scratch."""
+    def is_staged(self) -> bool:
+        """Whether `stage_routine` must first copy the patches to scratch, in the order of use."""
         raise NotImplementedError
+
+    @property
+    def patch_depth(self) -> int:
+        """The distance in elements from one pixel's patch to the next, before any staging."""
+        return self.steps * self.step
 
     @property
     def input_step(self) -> int:
@@ -51,8 +67,13 @@ class TileMicrokernel:
 
     @property
     def pixel_step(self) -> int:
-        """The distance in bytes from one pixel's widened inputs to the next's."""
+        """The distance in bytes from one pixel's staged inputs to the next's."""
         raise NotImplementedError
+
+    @property
+    def staged_bytes(self) -> int:
+        """The size of a tile's staged inputs, whether they are by pixel or by step."""
+        return max(self.pixels * self.pixel_step, self.steps * self.input_step)
 
     @property
     def weight_offset(self) -> int:
@@ -89,16 +110,29 @@ class TileMicrokernel:
         """Returns the bytes that `multiply_routine` reads, for [channel, K step, depth]."""
         raise NotImplementedError
 
-    def emit_pack(
-        self, builder: KernelBuilder, packed: Pointer, first: Pointer, weights: View
-    ) -> None:
-        """Packs int8 [channel, depth] at run time, from `first` on. Padding is left as it is."""
+    def biases_scratch(self) -> View | None:
+        """Returns scratch for biases, if `emit_pack` folds the inputs' zero point into some."""
+        return None
+
+    def emit_pack(self, builder: KernelBuilder, weights: View, packing: Packing) -> None:
+        """Packs an int8 [channel, depth] at run time, and pads it so that padding adds nothing."""
         raise NotImplementedError
 
-    def widen_routine(self, pixels: int) -> Routine:
-        """Returns the routine that takes the int16 scratch and so many pixels' patches.
+    def fill_last_steps(self, builder: KernelBuilder, packed: Pointer, byte: Value) -> None:
+        """Fills the last K step of each tile, if some of it is padding."""
+        if self.depth % self.step == 0:
+            return
+        word, words = (byte & 255) * 0x01010101, self.weight_bytes(self.filters, 1) // 4
+        with builder.loop(0, ceil_div(self.channels, self.filters)) as tile:
+            last_step = packed.to(I32) + tile * (self.steps * words) + (self.steps - 1) * words
+            for first in range(0, words, builder.isa.lanes):
+                (last_step + first).store(word.splat(builder.isa.lanes))
 
-        It also takes an address for each pixel's sum of inputs, and the negated zero point.
+    def stage_routine(self, pixels: int) -> Routine:
+        """Returns the routine that takes the scratch and so many pixels' patches.
+
+        It also takes an address for the sum of each pixel's inputs less their zero point, and that
+        zero point negated.
         """
         raise NotImplementedError
 

@@ -47,6 +47,8 @@ from roundel.ops.nn.weighted import Arithmetic, Weighted
 
 #: Up to this depth, a sum of int16 inputs, or of products of int8, fits 32 bits.
 _MAX_DEPTH = 2**15 - 1
+#: A matrix of no more weights than these does not repay the calls for each tile.
+_TINY_LAYER, _TINY_MATRIX = 16, 32
 #: The greatest product of two int8 with their zero points subtracted.
 _MAX_PRODUCT = 255 * 255
 
@@ -95,7 +97,9 @@ def _tile_convolution(isa: Isa, window: Window, layer: LayerOperands) -> Kernel 
     if not (operands.is_packable and is_static(image.shape)) or 0 in image.shape:
         return None
     filters = operands.filters
-    if filters.dtype != np.int8 or filters.shape[3] != image.shape[-1] or 0 in filters.shape:
+    if filters.dtype != np.int8 or filters.shape[3] != image.shape[-1]:
+        return None
+    if filters.size <= _TINY_LAYER:
         return None
     if filters[0].size > _MAX_DEPTH or (operands.input_zero_point and image.dtype is DType.INT16):
         return None
@@ -132,7 +136,7 @@ def _filters_and_expression(operands: GemmOperands) -> tuple[Array, Expression, 
         return operands.filters, operands.output_expression(sums), not operands.wide
     least, greatest = operands.accumulator_limits()
     requantizer = Requantizer(operands.multiplier, operands.output_zero_point, operands.bounds)
-    expression = requantized_within(sums, requantizer, int(least.min()), int(greatest.max()))
+    expression = requantized_within(sums, requantizer, (int(least.min()), int(greatest.max())))
     return operands.filters, expression, True
 
 
@@ -147,7 +151,11 @@ def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel] | 
         return None
     *batch, rows, depth = shape_hint(x.shape)
     columns = shape_hint(matrices.shape)[-2]
-    if depth > _MAX_DEPTH or shape_hint(matrices.strides)[-1] > MAX_GATHER_STRIDE:
+    depth_stride = shape_hint(matrices.strides)[-1]
+    if depth * columns <= _TINY_MATRIX or depth > _MAX_DEPTH or depth_stride > MAX_GATHER_STRIDE:
+        return None
+    # For one row, the portable kernel's vectors along the columns beat a transposition.
+    if context.target.isa.lanes > 1 and rows == 1 and depth_stride != 1:
         return None
     copies: list[Kernel] = []
     if merge_axes([x])[0].strides not in ((), (1,)):
@@ -163,7 +171,9 @@ def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel] | 
     )
     requantizer = Requantizer(op.multiplier(), op.output.zero_point, op.output.dtype.limits)
     bound = depth * _MAX_PRODUCT
-    epilogue = context.epilogue(requantized_within(RESULT, requantizer, -bound, bound))
+    biases = microkernel.biases_scratch()
+    sums = add(RESULT, biases) if biases else RESULT
+    epilogue = context.epilogue(requantized_within(sums, requantizer, (-bound, bound)))
     layer = TileConvolution.of(
         window,
         epilogue.changed(lambda view: view.expanded(len(batch))),
@@ -172,4 +182,4 @@ def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel] | 
         (op.lhs.zero_point, op.rhs.zero_point),
         chunk=microkernel.steps,
     )
-    return [*copies, TileBatchMatMul(layer, matrices)]
+    return [*copies, TileBatchMatMul(layer, matrices, biases)]
