@@ -1,7 +1,9 @@
 """Prints the microcontroller tables of docs/performance.md, from runs under QEMU.
 
 Usage: python benchmarks/microcontrollers.py CORPUS [--compiler arm-none-eabi-gcc]
-Exits with status 1 if a figure misses its goal.
+       python benchmarks/microcontrollers.py CORPUS --kinds
+The first form measures MLPerf Tiny's models, and exits with status 1 if a figure misses its goal.
+The second builds small models of other kinds, and measures them by Clang and by GCC.
 """
 
 from pathlib import Path
@@ -10,24 +12,60 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from common.command import corpus_parser, finish, models_in
+from common.device_models import DeviceModel, device_models
 
 import roundel
 
+M4, M55 = "cortex-m4", "cortex-m55"
 MODELS = ("ad01", "kws", "resnet8", "vww")
 #: TensorFlow Lite Micro 90b983c2 with CMSIS-NN 4ab83cc3, tuned, and counted in the same way.
 PEER_INSTRUCTIONS = {
-    "cortex-m4": dict(zip(MODELS, (573_249, 7_226_403, 28_505_682, 22_609_127), strict=True)),
-    "cortex-m55": dict(zip(MODELS, (63_346, 1_730_366, 4_606_786, 6_243_071), strict=True)),
+    M4: dict(zip(MODELS, (573_249, 7_226_403, 28_505_682, 22_609_127), strict=True)),
+    M55: dict(zip(MODELS, (63_346, 1_730_366, 4_606_786, 6_243_071), strict=True)),
 }
+#: Its Cortex-M4 cycles by the same timings. Only these two models were traced.
+PEER_CYCLES = {"ad01": 719_000, "kws": 9_400_000}
+MAX_CYCLES = {"ad01": 330_000, "kws": 3_300_000}
 MIN_RATIO = 1.2
 MIN_MEAN_RATIO = 2.0
-MAX_RAM = dict(zip(MODELS, (2_300, 14_000, 40_000, 45_000), strict=True))
+#: With default options, no model may come to need more RAM or flash than this.
+MAX_RAM = {
+    M4: dict(zip(MODELS, (2_048, 9_344, 23_584, 29_416), strict=True)),
+    M55: dict(zip(MODELS, (1_024, 9_728, 22_640, 28_224), strict=True)),
+}
+MAX_FLASH = {
+    M4: dict(zip(MODELS, (275_938, 42_118, 101_954, 90_186), strict=True)),
+    M55: dict(zip(MODELS, (274_684, 37_792, 95_418, 81_958), strict=True)),
+}
 TIGHT_RAM = {"kws": 10_000, "vww": 34_000}
 MAX_STACK = 1023
 MAX_FLASH_BEYOND_FILE = 8192
+#: The compilers that `--verify` has for each target.
+COMPILERS = {
+    M4: ("zig", "gcc"),
+    M55: ("zig", "gcc"),
+    "cortex-m0": ("zig", "gcc"),
+    "rv32imc": ("zig",),
+}
+
+
+def verified(model: Path | roundel.Model, target: str, **options: Any) -> dict[str, Any]:
+    with TemporaryDirectory() as folder:
+        return roundel.export(model, folder, target, verify=True, **options)
+
+
+def print_row(*cells: str) -> None:
+    print("|" + "|".join(f" {cell} " if cell else " " for cell in cells) + "|", flush=True)
+
+
+def print_header(labels: list[str], figures: list[str]) -> None:
+    print_row(*labels, *figures)
+    print("|" + "---|" * len(labels) + "--:|" * len(figures))
 
 
 class Table(NamedTuple):
+    """MLPerf Tiny's models on one target."""
+
     models: Path
     target: str
     compiler: str | None
@@ -36,27 +74,37 @@ class Table(NamedTuple):
     def row(self, name: str, note: str = "", **options: Any) -> float:
         """Prints a row, and returns how many times fewer instructions than the peer it takes."""
         file = self.models / f"{name}_int8.tflite"
-        with TemporaryDirectory() as folder:
-            report = roundel.export(
-                file, folder, self.target, verify=True, compiler=self.compiler, **options
-            )
+        report = verified(file, self.target, compiler=self.compiler, **options)
         ratio: float = PEER_INSTRUCTIONS[self.target][name] / report["instructions"]
         limits = {
-            "arena_bytes": options.get("ram", MAX_RAM[name]),
+            "arena_bytes": options.get("ram", MAX_RAM[self.target][name]),
             "stack_bytes": MAX_STACK,
-            "flash_bytes": file.stat().st_size + MAX_FLASH_BEYOND_FILE,
+            "flash_bytes": MAX_FLASH[self.target][name],
         }
-        sizes = " | ".join(f"{report[measure]:,}" for measure in limits)
-        print(f"| {name}{note} | {report['instructions']:,} | {ratio:.2f}× | {sizes} |", flush=True)
+        if options or self.compiler:
+            limits["flash_bytes"] = file.stat().st_size + MAX_FLASH_BEYOND_FILE
+        cells = [f"{report['instructions']:,}", f"{ratio:.2f}×"]
+        cells += [f"{report[measure]:,}" for measure in limits]
+        if self.target == M4:
+            cycles = report["estimated_cycles"]
+            lead = f"**{PEER_CYCLES[name] / cycles:.2f}×**" if name in PEER_CYCLES else ""
+            cells = [f"{cycles:,}", lead, *cells]
+            if name in MAX_CYCLES and not options:
+                limits["estimated_cycles"] = MAX_CYCLES[name]
+        print_row(name + note, *cells)
         faults = [measure for measure, most in limits.items() if report[measure] > most]
         if ratio < MIN_RATIO:
             faults.append("instructions")
         self.missed.extend(f"{self.target} {name}{note} {fault}" for fault in faults)
         return ratio
 
+    @property
+    def _cycle_titles(self) -> list[str]:
+        return ["Estimated cycles", "Fewer by"] if self.target == M4 else []
+
     def print(self) -> None:
-        print(f"| {self.target} | Instructions | Fewer by | RAM | Stack | Flash |")
-        print("|---|--:|--:|--:|--:|--:|")
+        titles = [*self._cycle_titles, "Instructions", "Fewer by", "RAM", "Stack", "Flash"]
+        print_header([self.target], titles)
         ratios = {name: self.row(name) for name in MODELS}
         self._mean("", ratios)
         # Weights that can be replaced must all be there, whatever their values.
@@ -65,18 +113,47 @@ class Table(NamedTuple):
         for name, ram in TIGHT_RAM.items():
             self.row(name, f", `--ram {ram}`", ram=ram)
         print()
+        if self.target == M4:
+            known = " and ".join(f"{name} ({cycles:,})" for name, cycles in PEER_CYCLES.items())
+            print(f"The peer's cycles are known only for {known}.\n")
 
     def _mean(self, note: str, ratios: dict[str, float]) -> None:
         mean = geometric_mean(ratios.values())
-        print(f"| **Geometric mean{note}** | | **{mean:.2f}×** | | | |")
+        blanks = [""] * (len(self._cycle_titles) + 1)
+        print_row(f"Geometric mean{note}", *blanks, f"{mean:.2f}×", "", "", "")
         if mean < MIN_MEAN_RATIO:
             self.missed.append(f"{self.target} geometric mean{note}")
+
+
+def print_kind(kind: DeviceModel, target: str) -> None:
+    reports = [verified(kind.model, target, compiler=compiler) for compiler in COMPILERS[target]]
+
+    def figures(key: str) -> str:
+        return " / ".join(f"{report[key]:,}" for report in reports if report[key] is not None)
+
+    per_mac = " / ".join(f"{report['instructions'] / kind.macs:.2f}" for report in reports)
+    counts = figures("instructions"), per_mac, figures("estimated_cycles")
+    print_row(kind.label, target, *counts, f"{reports[0]['arena_bytes']:,}", figures("flash_bytes"))
+
+
+def print_kinds() -> None:
+    print("A pair of figures is by Clang, then by GCC.\n")
+    titles = ["Instructions", "For each MAC", "Estimated cycles", "RAM", "Flash"]
+    print_header(["Model", "Target"], titles)
+    with TemporaryDirectory() as folder:
+        for kind in device_models(Path(folder)):
+            for target in COMPILERS:
+                print_kind(kind, target)
 
 
 def main() -> None:
     parser = corpus_parser(__doc__)
     parser.add_argument("--compiler", help="by default the one in the ziglang wheel")
+    parser.add_argument("--kinds", action="store_true", help="measure the other kinds of model")
     arguments = parser.parse_args()
+    if arguments.kinds:
+        print_kinds()
+        return
     missed: list[str] = []
     for target in PEER_INSTRUCTIONS:
         Table(models_in(arguments.corpus), target, arguments.compiler, missed).print()

@@ -32,6 +32,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "arm-int8": ["arm/against_xnnpack.py", corpus, "int8", "--folder", folder],
         "arm-float": ["arm/against_xnnpack.py", corpus, "float", "--folder", folder],
         "microcontrollers": ["microcontrollers.py", corpus],
+        "microcontroller-kinds": ["microcontrollers.py", corpus, "--kinds"],
         "web": ["web.py", corpus, "--folder", folder],
         "quantization": ["quantization.py", corpus],
         "transformers": ["transformers_speed.py"],
