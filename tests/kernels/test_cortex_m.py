@@ -153,7 +153,7 @@ def test_the_m4s_faster_kernels_at_their_limits():
         (layer("CONV_2D", [1, 5, 4, 16], [7, 3, 3, 16]), DspPackedConvolution),
         # Rows that one tile spans, whose padding is in the biases.
         (layer(depthwise, [1, 26, 5, 3], [1, 3, 3, 3]), PlanarDepthwise),
-        (layer(depthwise, [1, 4, 3, 2], [1, 5, 5, 2]), PlanarDepthwise),
+        (layer(depthwise, [1, 4, 3, 2], [1, 5, 3, 2]), PlanarDepthwise),
         (layer(depthwise, [1, 5, 9, 2], [1, 3, 3, 2], stride_h=2, stride_w=2), PlanarDepthwise),
         (average([2, 6, 7, 8], 3, 5), DspAveragePool),
         (average([1, 16, 16, 4], 16, 16, fill=-128), DspAveragePool),

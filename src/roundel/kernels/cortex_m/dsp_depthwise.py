@@ -35,6 +35,8 @@ _FREE = ALLOCATABLE[3:]
 #: Requantization needs the other four.
 _MAX_COLUMNS = 6
 _MAX_WEIGHT_WORDS = 6
+#: More biases for each channel would cost more flash than the skipped padding is worth.
+_MAX_BIASES = 2
 _UNROLLED_COPIES = 12
 #: Narrow rows are copied several at a time, up to this many pixels and this share of the image.
 _GROUPED_COPIES, _GROUPED_SHARE = 20, 6
@@ -48,8 +50,8 @@ _Pair: TypeAlias = tuple[int | None, int | None]
 class _RowLayout(NamedTuple):
     """Where the taps of each output column fall in a row of the plane.
 
-    If one tile spans the row, the plane leaves out the words that would hold only padding. The
-    columns at the edges then get biases of their own, which include the taps that they skip.
+    If one tile spans the row, the plane may leave out the words that would hold only padding. A
+    column at the edge then gets a bias of its own, which includes the taps that it skips.
     """
 
     window: Window
@@ -58,9 +60,10 @@ class _RowLayout(NamedTuple):
     @classmethod
     def of(cls, window: Window) -> "_RowLayout":
         bare, width = cls(window, skips_padding=True), require_static(window.outputs[1])
-        if width <= bare.max_columns and all(map(bare.pairs, range(width))):
-            return bare
-        return cls(window, skips_padding=False)
+        fits = width <= bare.max_columns and all(map(bare.pairs, range(width)))
+        return (
+            bare if fits and len(bare.biases) <= _MAX_BIASES else cls(window, skips_padding=False)
+        )
 
     @property
     def left(self) -> int:
