@@ -1,8 +1,9 @@
 """Builds small models of each kind that firmware runs, with seeded random weights."""
 
 from collections.abc import Iterator
+from math import prod, sqrt
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from recurrent import GATES, normal, save
 
@@ -32,14 +33,13 @@ class _Network(NamedTuple):
         save(f"g (float{x} x) => (float{y} y) {{ {self.nodes} }}", self.constants, path)
         return roundel.optimize(roundel.load(path))
 
-    def quantized(self, folder: Path, **options: object) -> roundel.Model:
+    def quantized(self, folder: Path, **options: Any) -> roundel.Model:
         data = [[normal(*self.input_shape)] for _ in range(_CALIBRATION_SAMPLES)]
         return roundel.quantize(self.load(folder), data, **options)
 
 
 def _filters(*shape: int) -> Array:
-    weights = normal(*shape)
-    return weights / weights[0].size ** 0.5
+    return normal(*shape) / sqrt(prod(shape[1:]))
 
 
 def _ds_cnn(channels: int = 32, blocks: int = 3, classes: int = 12) -> _Network:

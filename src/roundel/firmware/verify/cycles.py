@@ -15,8 +15,8 @@ from typing import IO
 from roundel.firmware.verify import elf
 from roundel.firmware.verify.timings import REFILL_CYCLES, Kind, Timing, decode
 
-#: Longer runs are not traced. A Cortex-M4 would take several seconds over one.
-MAX_TRACED_INSTRUCTIONS = 500_000_000
+#: Tracing a longer run could take minutes. A Cortex-M4 would itself take over a second.
+MAX_TRACED_INSTRUCTIONS = 200_000_000
 #: The harness's functions that loop or read the clock, which are left out of the trace.
 _UNTRACED = "harness_measure", "machine_spin", "machine_clock"
 #: A step's mark is a move and a call.

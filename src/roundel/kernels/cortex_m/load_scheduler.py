@@ -23,7 +23,8 @@ _VIRTUAL = "virtual"
 class LoadScheduler(Assembler):
     """Records a basic block whose operands may be virtual registers.
 
-    A load stays below any instruction that has its base as the first operand. It may pass a store.
+    A load stays below any instruction that has its base as the first operand. It may pass a store,
+    even one that updates its base.
     Loads from one base are made in the order of their first uses.
     """
 
