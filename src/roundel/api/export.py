@@ -47,6 +47,8 @@ def export(
     name: str | None = None,
     ram: int | str | None = None,
     blob: bool = False,
+    relocatable: bool = False,
+    build_system: str | None = None,
     shared: bool = False,
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
@@ -63,16 +65,23 @@ def export(
     `ram` is the RAM budget in bytes, such as 65536 or "64K". `blob` puts the weights in a
     file of their own, and `shared` builds a shared library as well. With `verify` or `data`, the
     code is built and run, and results that differ from the reference's raise an error.
+    `relocatable` writes an image of code and weights, and the loader that runs any such image.
+    `build_system` lays the files out for "zephyr", "esp-idf", "arduino" or "platformio".
     `cflags` are the compiler flags for those builds, as in "-Os -ffixed-r9".
     `input_shapes` gives sizes for dynamic axes, which otherwise come from `data`.
     `max_shapes` gives their maxima instead, and each run is then given their lengths.
     `train` exports a training step instead, and may hold settings of `roundel.train`.
     """
+    from roundel.firmware.build_systems import checked_build_system, laid_out
     from roundel.firmware.code import generate, target_named, with_firmware_calls
     from roundel.firmware.folder import check_folder, write_folder
     from roundel.firmware.library import shared_library
     from roundel.firmware.plan import Provenance
     from roundel.firmware.provenance import model_hash
+    from roundel.firmware.relocatable.image import image_file
+    from roundel.firmware.relocatable.linking import check_image_options, link_image
+    from roundel.firmware.relocatable.sources import image_files
+    from roundel.firmware.relocatable.verifying import through_loader
     from roundel.firmware.report import report
     from roundel.firmware.text import checked_name, name_from
     from roundel.firmware.verify import compare
@@ -91,14 +100,20 @@ def export(
         )
     compiler = None if compiler is None else as_path(compiler, "a compiler")
     flags, verifies = parse_flags(cflags), verify or data is not None
-    if flags and not (verifies or shared):
+    if flags and not (verifies or shared or relocatable):
         raise OptionError(
-            "compiler flags are given, but nothing is built", remedy="add --verify or --shared"
+            "compiler flags are given, but nothing is built",
+            remedy="add --verify or --shared, or --relocatable",
         )
     if name is None:
         path = source.name if isinstance(source, ModelFile) and not source.is_in_memory else "model"
         name = name_from(Path(path).stem)
-    check_folder(destination, [f"{checked_name(name)}.c", f"{name}.h"])
+    if build_system is not None:
+        build_system = checked_build_system(build_system, export_target)
+    if relocatable:
+        check_image_options(export_target, flags, blob=bool(blob))
+    stem = f"{'src/' if build_system else ''}{checked_name(name)}"
+    check_folder(destination, [f"{stem}.c", f"{stem}.h"])
     toolchain = native_toolchain(export_target, compiler) if shared else None
     rig = VerificationRig.of(export_target, compiler, flags) if verifies else None
     parsed = source.model if isinstance(source, ModelFile) else source
@@ -138,15 +153,20 @@ def export(
             remedy="export it without --verify and --data, and test it in your firmware",
         )
     library = shared_library(code, toolchain, flags) if toolchain else {}
-    written = write_folder(destination, code.files | library)
+    image = image_file(code.plan, link_image(code, compiler, flags)) if relocatable else None
+    files = image_files(code, image) if image else code.files
+    files = laid_out(build_system, code, files) if build_system else files
+    written = write_folder(destination, files | library)
     verification = None
     if rig:
-        job = VerificationJob(code, samples or code.random_samples())
+        job = VerificationJob(
+            through_loader(code, image) if image else code, samples or code.random_samples()
+        )
         (verification,) = compare.verify(
             rig,
             [job],
-            steps=True,
-            flash=True,
+            steps=not image,
+            flash=not image,
             trains=step is not None,
             progress=progress or (lambda _: None),
         )
@@ -161,6 +181,9 @@ def export(
         "files": list(map(str, written.files)),
         "notes": notes,
     }
+    result["model_hash"] = code.plan.provenance.model_hash
+    if image:
+        result["flash_bytes"] = len(image)
     if step:
         runs = verification.runs if verification else []
         result["losses"] = [float(run.outputs[0].sum()) for run in runs if not run.status]

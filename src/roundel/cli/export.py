@@ -43,6 +43,21 @@ def export(
     blob: Annotated[
         bool, typer.Option("--blob", help="Put the weights in a separate file that can be updated.")
     ] = False,
+    relocatable: Annotated[
+        bool,
+        typer.Option(
+            "--relocatable",
+            help="Write an image of code and weights, which firmware can load without a rebuild.",
+        ),
+    ] = False,
+    build_system: Annotated[
+        str | None,
+        typer.Option(
+            "--for",
+            metavar="SYSTEM",
+            help="Write a library for zephyr, esp-idf, arduino or platformio.",
+        ),
+    ] = None,
     shared: Annotated[
         bool, typer.Option("--shared", help="Also build a shared library for this machine.")
     ] = False,
@@ -84,7 +99,7 @@ def export(
         str | None,
         typer.Option(
             metavar="FLAGS",
-            help='Your compiler flags, for --verify and --shared, as in "-Os -ffixed-r9".',
+            help='Your compiler flags for --verify, --shared and --relocatable, as in "-Os".',
         ),
     ] = None,
     train: Annotated[
@@ -133,6 +148,8 @@ def export(
                 name=name,
                 ram=ram,
                 blob=blob,
+                relocatable=relocatable,
+                build_system=build_system,
                 shared=shared,
                 signature=signature,
                 input_shapes=options.joined(input_shapes),
@@ -157,14 +174,15 @@ def _show(report: dict[str, Any], output: Path, as_json: bool) -> None:
     _show_steps(report)
     say()
     _show_totals(report)
-    say(f"Wrote {', '.join(Path(file).name for file in report['files'])} in {output}")
+    files = (Path(file).relative_to(output).as_posix() for file in report["files"])
+    say(f"Wrote {', '.join(files)} in {output}")
 
 
 def _show_steps(report: dict[str, Any]) -> None:
     from roundel.ir.dims import ceil_div
 
     titles = {"instructions": ">Instructions", "estimated_cycles": ">Est. cycles"}
-    measures = [measure for measure in titles if report[measure] is not None]
+    measures = [measure for measure in titles if any(step[measure] for step in report["steps"])]
     rows = []
     for number, step in enumerate(report["steps"]):
         operators = " + ".join(step["operators"])

@@ -57,10 +57,7 @@ static uint32_t word_at(const unsigned char *bytes) {{
 /* CRC-32 as zlib has it, four bits at a time. */
 static uint32_t checksum(const unsigned char *bytes, size_t size) {{
   static const uint32_t remainders[16] = {{
-      {_remainders(0)},
-      {_remainders(4)},
-      {_remainders(8)},
-      {_remainders(12)}}};
+      {crc_remainders()}}};
   uint32_t crc = 0xffffffffu;
   for (size_t i = 0; i < size; i++) {{
     crc ^= bytes[i];
@@ -101,10 +98,13 @@ def quantized_slots(plan: ExportPlan) -> list[ArenaPort]:
     return [slot for slot in (*plan.inputs, *plan.outputs) if slot.port.scale is not None]
 
 
-def _remainders(first: int) -> str:
+def crc_remainders() -> str:
+    """Returns the initializer of the table for CRC-32, four bits at a time."""
+
     def remainder(crc: int) -> int:
         for _ in range(4):
             crc = (crc >> 1) ^ 0xEDB88320 if crc & 1 else crc >> 1
         return crc
 
-    return ", ".join(f"0x{remainder(nibble):08x}u" for nibble in range(first, first + 4))
+    words = [f"0x{remainder(nibble):08x}u" for nibble in range(16)]
+    return ",\n      ".join(", ".join(words[first : first + 4]) for first in range(0, 16, 4))

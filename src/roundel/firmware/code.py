@@ -41,6 +41,8 @@ class ExportedCode(NamedTuple):
     #: The model as written, for the reference to run.
     graph: Graph
     notes: Sequence[str]
+    uses_floats: bool
+    uses_libm: bool
 
     @property
     def blob(self) -> bytes | None:
@@ -144,7 +146,7 @@ def generate(
     files = {file: text.encode("ascii") for file, text in texts.items()}
     if source.blob is not None:
         files[f"{name}.weights"] = source.blob
-    return ExportedCode(plan, files, graph, notes)
+    return ExportedCode(plan, files, graph, notes, bool(source.float_steps), source.uses_libm)
 
 
 def _what_to_link(plan: ExportPlan) -> list[str]:

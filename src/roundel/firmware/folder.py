@@ -14,10 +14,11 @@ from typing import NamedTuple
 from roundel.errors import FileError
 from roundel.files import failing_as, reading, write_files
 from roundel.firmware import blob
+from roundel.firmware.relocatable import image
 from roundel.firmware.text import MARK, is_sealed
 
 #: What the start of an export's own file holds, by the file's suffix.
-_MARKS = {".c": MARK.encode(), ".h": MARK.encode(), ".weights": blob.MAGIC, ".image": b"RNDI"}
+_MARKS = {".c": MARK.encode(), ".h": MARK.encode(), ".weights": blob.MAGIC, ".image": image.MAGIC}
 _HEAD_BYTES = 400
 #: This exceeds the size of main.c for a model with thousands of outputs.
 _MOST_EXTRA_BYTES = 1 << 20

@@ -1,6 +1,8 @@
 """Prints an export's example program, main.c, and its CMakeLists.txt."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from roundel.firmware.plan import ExportPlan
 from roundel.firmware.sections import placement
@@ -11,7 +13,34 @@ TUNING = {"GNU": ("-fno-schedule-insns",), "Clang": ("-fno-unroll-loops",)}
 _SHOWN = 16
 
 
-def print_example(plan: ExportPlan) -> str:
+class Platform(NamedTuple):
+    """What an example program needs to know of the system that runs it."""
+
+    includes: str
+    #: The head of the function that runs the model, and the code after that function.
+    opening: str
+    ending: str
+    has_files: bool
+    #: Without printf, it prints through Arduino's Serial.
+    has_printf: bool
+
+    def show(self, form: str, *values: str) -> str:
+        """Returns C that prints. The format is C's, with its escapes."""
+        if self.has_printf:
+            return f'printf("{form}"{"".join(f", {value}" for value in values)});'
+        texts, printed = re.split("%l?[dgs]", form), []
+        for text, value in zip(texts, [*values, ""], strict=True):
+            printed += [f'"{text}"'] if text else []
+            printed += [f"{value}, 6" if "%g" in form else value] if value else []
+        return " ".join(f"Serial.print({item});" for item in printed)
+
+
+DESKTOP = Platform(
+    "#include <stdio.h>\n#include <string.h>", "int main(void)", "", has_files=True, has_printf=True
+)
+
+
+def print_example(plan: ExportPlan, platform: Platform = DESKTOP) -> str:
     name, macro = plan.name, plan.macro
     memory = ["arena"]
     if plan.state:
@@ -23,24 +52,27 @@ def print_example(plan: ExportPlan) -> str:
         f"static unsigned char {part.replace('weights', 'blob')}"
         f"[{macro}_{part.upper()}_BYTES];"
         for part in memory
+        if part != "weights" or platform.has_files
     ]
+    reads_file = plan.has_blob and platform.has_files
+    failure = f"%s gave the status %d, which {name}.h explains\\n"
     text = "\n".join(
         [
             comment(f"Runs {name} once on zeros, and prints the first outputs."),
-            f'\n#include <stdio.h>\n#include <string.h>\n\n#include "{name}.h"\n',
+            f'\n{platform.includes}\n\n#include "{name}.h"\n',
             *buffers,
             "\nstatic int failed(const char *what, int status) {",
-            f'  printf("%s gave the status %d, which {name}.h explains\\n", what, status);',
+            f"  {platform.show(failure, 'what', 'status')}",
             "  return 1;\n}\n",
-            f"int main({'int argc, char **argv' if plan.has_blob else 'void'}) {{",
-            *_main(plan, [part.replace("weights", "&weights") for part in memory]),
-            "  return 0;\n}\n",
+            f"{'int main(int argc, char **argv)' if reads_file else platform.opening} {{",
+            *_main(plan, platform, [part.replace("weights", "&weights") for part in memory]),
+            f"  return 0;\n}}\n{platform.ending}",
         ]
     )
     return sealed(text, "/* {} */")
 
 
-def _main(plan: ExportPlan, arguments: list[str]) -> Iterator[str]:
+def _main(plan: ExportPlan, platform: Platform, arguments: list[str]) -> Iterator[str]:
     name, macro = plan.name, plan.macro
 
     def checked(function: str, *given: str) -> str:
@@ -48,7 +80,10 @@ def _main(plan: ExportPlan, arguments: list[str]) -> Iterator[str]:
         return f'{call}\n  if (status != {macro}_OK) return failed("{name}_{function}", status);\n'
 
     yield "  int status;\n"
-    if plan.has_blob:
+    if plan.has_blob and not platform.has_files:
+        yield f"  /* Or pass the address of a newer blob in flash. */\n  {name}_weights weights;"
+        yield checked("load", "&weights", f"{name}_blob", f"sizeof {name}_blob")
+    elif plan.has_blob:
         yield f"""\
   /* On a device, pass the blob's address in flash instead. */
   const char *path = argc > 1 ? argv[1] : "{name}.weights";
@@ -70,14 +105,14 @@ def _main(plan: ExportPlan, arguments: list[str]) -> Iterator[str]:
     for slot in (slot for slot in plan.outputs if slot.size):
         is_float = slot.port.dtype in ("float32", "float64", "complex64")
         form, type = ("%g", "double") if is_float else ("%ld", "long")
-        yield f'  printf("{slot.label}:");'
+        yield "  " + platform.show(f"{slot.label}:")
         yield f"  for (int i = 0; i < {min(slot.elements, _SHOWN)}; i++) {{"
-        yield f'    printf(" {form}", ({type}){name}_{slot.label}(arena)[i]);\n  }}'
+        yield "    " + platform.show(f" {form}", f"({type}){name}_{slot.label}(arena)[i]")
         ellipsis = " ..." if slot.elements > _SHOWN else ""
-        yield f'  printf("{ellipsis}\\n");'
+        yield "  }\n  " + platform.show(f"{ellipsis}\\n")
 
 
-def print_cmake(plan: ExportPlan, *, uses_libm: bool) -> str:
+def print_cmake(plan: ExportPlan, *, uses_libm: bool, other_sources: Sequence[str] = ()) -> str:
     name, target = plan.name, plan.target
     # CMake keeps such names as `all` and `test` for itself.
     library = f"{name}_model"
@@ -85,7 +120,7 @@ def print_cmake(plan: ExportPlan, *, uses_libm: bool) -> str:
         f"# In your project: add_subdirectory(THIS_FOLDER), and link to {library}.",
         "cmake_minimum_required(VERSION 3.13)",
         f"project({library} C)\n",
-        f"add_library({library} {name}.c)",
+        f"add_library({library} {' '.join([f'{name}.c', *other_sources])})",
         f"set_target_properties({library} PROPERTIES OUTPUT_NAME {name})",
         f"target_compile_features({library} PUBLIC c_std_99)",
         f'target_include_directories({library} PUBLIC "${{CMAKE_CURRENT_SOURCE_DIR}}")',

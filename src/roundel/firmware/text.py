@@ -17,9 +17,10 @@ _TAKEN = frozenset(
     malloc math memory alloca signal stdarg stdbool stddef stdint stdio stdlib string strings time
     unistd wchar arm_acle arm_mve arm_neon""".split()  # noqa: SIM905
 )
-#: Names such as step3 begin those of the arrays. Windows takes the others for devices, whatever
+#: Names such as step3 begin those of the arrays, and roundel_image is the loader's.
+#: Windows takes the others for devices, whatever
 #: their suffix, so it could not even check out a project that had them.
-_RESERVED = re.compile(r"step\d+|con|prn|aux|nul|com\d|lpt\d")
+_RESERVED = re.compile(r"step\d+|roundel_image|con|prn|aux|nul|com\d|lpt\d")
 _C_TYPES = {
     DType.FLOAT32: "float",
     DType.FLOAT64: "double",
@@ -82,3 +83,9 @@ def comment(*paragraphs: str, indent: str = "") -> str:
     lines = [f"{line} ." if line.endswith("\\") else line for line in lines[:-1]]
     rest = (f"{indent}   {line}".rstrip() for line in lines[1:])
     return "\n".join([f"{indent}/* {lines[0]}", *rest]) + " */"
+
+
+def byte_rows(content: bytes) -> str:
+    """Returns the lines of an array's initializer."""
+    rows = (content[first : first + 19] for first in range(0, len(content), 19))
+    return ",\n".join(f"    {', '.join(map(str, row))}" for row in rows)
