@@ -33,6 +33,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "arm-float": ["arm/against_xnnpack.py", corpus, "float", "--folder", folder],
         "microcontrollers": ["microcontrollers.py", corpus],
         "microcontroller-kinds": ["microcontrollers.py", corpus, "--kinds"],
+        "images": ["firmware/images.py", corpus],
         "web": ["web.py", corpus, "--folder", folder],
         "quantization": ["quantization.py", corpus],
         "transformers": ["transformers_speed.py"],
