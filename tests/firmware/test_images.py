@@ -11,6 +11,7 @@ import pytest
 
 import roundel
 from roundel.firmware.relocatable.image import TYPES, loader_files
+from roundel.ir import Graph, Model, Node, Tensor
 from tests.support.engines import interpret
 from tests.support.firmware import (
     WARNINGS,
@@ -186,12 +187,20 @@ def test_an_image_brings_its_own_library_functions(tmp_path, target):
         ("", "choose the target from cortex-m0"),
         ("--target cortex-m4 --blob", "either --relocatable or --blob"),
         ("--target cortex-m4 --cflags=-mcpu=cortex-m7", "cannot be built with -mcpu=cortex-m7"),
+        ("--target cortex-m4 --max-shapes [4,9,7,3]", "an image has fixed shapes"),
         ("--target cortex-m4 --name roundel_image", "cannot name the C files"),
     ],
 )
 def test_an_impossible_image_is_refused(cli, options, said):
     assert said in cli(f"export model.tflite -o out --relocatable {options}").err
     assert not Path("out").exists()
+
+
+def test_a_call_of_the_firmware_is_refused(tmp_path):
+    x, y = (Tensor(name, F32, (2,)) for name in "xy")
+    model = Model((Graph((x,), (y,), (Node("CUSTOM", (x,), (y,), custom_code="mine"),)),))
+    with pytest.raises(roundel.RoundelError, match="your function for a custom operator"):
+        exported(model, tmp_path)
 
 
 def test_code_that_is_not_position_independent_is_refused(tmp_path, monkeypatch):

@@ -57,6 +57,17 @@ def check_image_options(target: Target, flags: Sequence[str], *, blob: bool) -> 
 
 def link_image(code: ExportedCode, compiler: str | None, flags: Sequence[str]) -> MachineCode:
     plan, name = code.plan, code.plan.name
+    if plan.callees:
+        needed = "the Ethos-U driver" if plan.uses_npu else "your function for a custom operator"
+        raise UnsupportedError(
+            f"an image calls nothing outside itself, and this model calls {needed}",
+            remedy="export it with --blob instead, which lets its weights be replaced",
+        )
+    if plan.lengths:
+        raise UnsupportedError(
+            "an image has fixed shapes, and cannot be given a length at each run",
+            remedy="give --input-shapes instead of --max-shapes, or use --blob",
+        )
     board = BOARDS[plan.target.isa.name]
     # Without floats, the image should also run where the FPU is off or missing. Helium needs it.
     is_soft = plan.target.isa.name == "cortex-m4" and not code.uses_floats

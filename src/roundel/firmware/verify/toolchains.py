@@ -130,7 +130,7 @@ def cross_toolchain(board: Board, compiler: str | None, flags: Sequence[str] = (
     if compiler == "zig" or (compiler is None and (zig or not _find_program(board.gcc_name))):
         if not zig:
             other = f"{board.gcc_name} or " if compiler is None else ""
-            raise _no_zig(f"verifying needs a cross compiler, {other}zig")
+            raise _no_zig(f"building for a board needs a cross compiler, {other}zig")
         # `zig cc` first builds its runtime library, which takes a while and is seldom needed.
         headers = str(Path(zig).with_name("lib") / "include")
         clang = zig, "clang", *board.clang, "-nostdinc", "-isystem", headers
