@@ -95,3 +95,11 @@ def test_an_edited_source_is_kept_beside_the_new_one(cli):
         assert f"the old one is now {backup}." in cli("export model.tflite -o out").out
     assert source.read_bytes() == fresh
     assert [path.read_bytes() for path in sorted(Path("out").glob("*.edited*"))] == edits
+
+
+def test_a_blob_with_a_signature_appended_is_kept_too(cli):
+    blob = Path("out/model.weights")
+    assert all("edited" not in cli("export model.tflite -o out --blob").out for _ in range(2))
+    blob.write_bytes(signed := blob.read_bytes() + b"signature")
+    cli("export model.tflite -o out --blob")
+    assert Path("out/model.weights.edited").read_bytes() == signed != blob.read_bytes()

@@ -121,6 +121,7 @@ def test_what_cannot_run_gives_a_status(board, tmp_path):
         "SMALL_STATE": [good._replace(state_lacks=1)],
     }
     results = firmware.run([load for loads in expected.values() for load in loads])
+    assert not list(tmp_path.glob("*.edited"))
     assert [r.status for r in results] == [s for s, loads in expected.items() for _ in loads]
 
 

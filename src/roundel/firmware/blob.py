@@ -90,6 +90,12 @@ int {name}_load({name}_weights *weights, const void *blob, size_t size) {{
 """
 
 
+def is_intact(blob: bytes) -> bool:
+    return blob[: _HEAD.size] == _HEAD.pack(
+        MAGIC, VERSION, len(blob), zlib.crc32(blob[_HEAD.size :])
+    )
+
+
 def identity_of(blob: bytes) -> bytes:
     return blob[_HEAD.size : _HEAD_BYTES]
 

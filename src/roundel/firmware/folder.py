@@ -1,7 +1,7 @@
 """Writes an export's files atomically, and never loses what the user wrote or edited.
 
-Sources must match the model, so an edited one is replaced, and kept under another name. Examples
-and build files are the user's to adapt, so an edited one stays.
+Sources and weights must match the model, so an edited one is replaced, and kept under another name.
+Examples and build files are the user's to adapt, so an edited one stays.
 """
 
 import zlib
@@ -59,18 +59,19 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> Written:
                     notes.append(f"{file} was there already, and is left as it is.")
                 else:
                     contents[file] = [content]
-            elif path.suffix in (".c", ".h"):
-                contents[file] = [content, _checksum_line(content)]
-                if (old := _read(path)) and not _is_unedited_source(old):
-                    contents[backup := _backup_name(folder, file)] = [old]
-                    notes.append(f"{file} may have been edited, so the old one is now {backup}.")
-            else:
-                contents[file] = [content]
-                if path.suffix == ".weights" and _is_other_blob(path, content):
-                    notes.append(
-                        "The code has changed, so firmware from the earlier export will refuse "
-                        "this blob."
-                    )
+                continue
+            is_source = path.suffix in (".c", ".h")
+            contents[file] = [content, _checksum_line(content)] if is_source else [content]
+            if path.suffix not in _MARKS or not (old := _read(path)):
+                continue
+            if not _is_unedited(path.suffix, old):
+                contents[backup := _backup_name(folder, file)] = [old]
+                notes.append(f"{file} may have been edited, so the old one is now {backup}.")
+            if path.suffix == ".weights" and blob.identity_of(old) != blob.identity_of(content):
+                notes.append(
+                    "The code has changed, so firmware from the earlier export will refuse this "
+                    "blob."
+                )
     write_files(folder, contents)
     return Written([folder / file for file in contents], notes)
 
@@ -91,7 +92,11 @@ def _checksum_line(source: bytes) -> bytes:
     return b"\n/* An export keeps a copy if this checksum shows an edit: %08x */\n" % checksum
 
 
-def _is_unedited_source(content: bytes) -> bool:
+def _is_unedited(suffix: str, content: bytes) -> bool:
+    if suffix == ".weights":
+        return blob.is_intact(content)
+    if suffix == ".image":
+        return image.is_intact(content)
     source, _, last = content.rstrip().rpartition(b"\n")
     return last == _checksum_line(source).strip()
 
@@ -99,8 +104,3 @@ def _is_unedited_source(content: bytes) -> bool:
 def _backup_name(folder: Path, file: str) -> str:
     names = (f"{file}.edited{number if number > 1 else ''}" for number in count(1))
     return next(name for name in names if not lexists(folder / name))
-
-
-def _is_other_blob(path: Path, content: bytes) -> bool:
-    old = _read(path, _HEAD_BYTES)
-    return bool(old) and blob.identity_of(old) != blob.identity_of(content)

@@ -68,6 +68,14 @@ def image_file(plan: ExportPlan, code: MachineCode) -> bytes:
     )
     description = (header + ports + texts).ljust(start - _START.size, b"\0")
     checked = (description + code.content).ljust(size - _START.size, b"\0")
+    return _with_checksum(checked)
+
+
+def is_intact(file: bytes) -> bool:
+    return file == _with_checksum(file[_START.size : -ALIGNMENT])
+
+
+def _with_checksum(checked: bytes) -> bytes:
     # The zeros at the end let a loader move the image to an aligned address within the file.
     return _START.pack(MAGIC, zlib.crc32(checked)) + checked + bytes(ALIGNMENT)
 
