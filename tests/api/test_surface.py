@@ -100,7 +100,7 @@ def test_a_short_flag_means_the_same_in_every_command():
 UNLIKE_A_FLAG = {
     "convert": {"model", "example", "example_kwargs", "dynamic_shapes", "progress"},
     "diff": {"first", "second", "executor", "progress"},
-    "export": {"model", "progress"},
+    "export": {"model", "build_system", "progress"},
     "optimize": {"model"},
     "pack": {"models", "connections"},
     "partition": {"model"},
