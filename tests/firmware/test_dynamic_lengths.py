@@ -12,7 +12,7 @@ from roundel.firmware.verify.compare import verify
 from roundel.firmware.verify.protocol import VerificationJob
 from roundel.ir import DType, Symbol
 from roundel.ops.core.shapes import Padding
-from roundel.ops.core.value import int32s
+from roundel.ops.core.value import concatenate, int32s
 from tests.support.firmware import WARNINGS, rig_for
 from tests.support.sketch import F32, Sketch
 from tests.support.tools import program
@@ -89,6 +89,22 @@ def test_axes_that_must_be_equal_share_a_length(tmp_path):
     assert len(roundel.export(model, tmp_path, max_shapes="[9,2],[9,3]")["lengths"]) == 1
     with pytest.raises(roundel.InputError, match=r"maximum shape \[9, 2\], \[8, 3\]"):
         roundel.export(model, tmp_path, max_shapes="[9,2],[8,3]")
+
+
+def test_a_write_to_a_tensor_list_keeps_the_lists_shape_and_checks_its_index():
+    s = Sketch(dtype=F32)
+    items, item, index = s.operand([TIME, 2]), s.operand([1, 2]), s.value(s.given(np.int32(0)))
+    some = [Symbol("some").dim, 2]
+    sizes = concatenate([index.reshape([1]), index.coerce(int32s([-1]))], 0)
+    starts = concatenate([(index + 1).reshape([1]), index.coerce(int32s([0]))], 0)
+    before = s.add("SLICE", items, int32s([0, 0]), sizes.tensor, shape=some)
+    after = s.add("SLICE", items, starts.tensor, int32s([-1, -1]), shape=some)
+    model = s.model(s.add("CONCATENATION", before, item, after, axis=0))
+    shapes = [(length_symbol(0, 6).dim, 2), (1, 2), ()]
+    code = generate(model, target_named("portable"), input_shapes=shapes)
+    samples = [[s.random(F32, [4, 2]), s.random(F32, [1, 2]), np.array(n, "i4")] for n in (0, 3, 4)]
+    (result,) = verify(rig_for("portable"), [VerificationJob(code, samples)])
+    assert (result.difference, result.compared) == ("", 2)
 
 
 def test_refusals_name_their_cause(tmp_path):

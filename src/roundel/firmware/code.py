@@ -21,6 +21,7 @@ from roundel.ir import Array, DType, Graph, Model, Shape
 from roundel.ir.dims import is_static
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.options import one_of
+from roundel.passes.surgery.tensor_lists import with_list_updates
 from roundel.runtime.host import choose_target
 from roundel.runtime.lazy_graph import LazyGraph
 
@@ -116,11 +117,13 @@ def generate(
     lengths: list[Length] = []
     if all(map(is_static, shapes)):
         graph, padded = with_padded_nms(graph, shapes)
-        static, guards, notes = static_graph(graph, shapes)
+        static, guards, notes = static_graph(with_list_updates(graph), shapes)
         notes += padded
         program = compile_static(static, target, ram=ram, any_weights=blob)
     else:
-        program, lengths = compile_for_lengths(graph, shapes, target, ram=ram, any_weights=blob)
+        program, lengths = compile_for_lengths(
+            with_list_updates(graph), shapes, target, ram=ram, any_weights=blob
+        )
         notes = [f"Each run takes a {n.name} from {n.least} to {n.greatest}." for n in lengths]
     program = region.reserved_in(program) if region else program
     plan = ExportPlan(name, target, program, blob, guards, provenance, lengths)
