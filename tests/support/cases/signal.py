@@ -119,6 +119,60 @@ STAGES = [
 ]
 
 
+def cepstrum(sketch, samples, channels=1, *, squared=True):
+    """Returns a spectrogram, and its cepstral coefficients."""
+    size, stride = sketch.rng.integers([16, 5], [70, 80]).tolist()
+    options = {
+        "lower_frequency_limit": float(sketch.rng.choice([0, 20, 300.7])),
+        "upper_frequency_limit": float(sketch.rng.choice([3000.5, 4000])),
+        "filterbank_channel_count": int(sketch.rng.integers(5, 12)),
+        "dct_coefficient_count": int(sketch.rng.integers(1, 6)),
+    }
+    x = sketch.operand([samples, channels], F32)
+    bins = sketch.add(
+        "AudioSpectrogram", x, window_size=size, stride=stride, magnitude_squared=squared
+    )
+    return [bins, sketch.add("Mfcc", bins, np.array(8000, np.int32), **options)]
+
+
+def microfrontend_options(rng):
+    """Small frames, with every other option varied."""
+    return {
+        "sample_rate": 8000,
+        "window_size": int(rng.choice([3, 8, 11])),
+        "window_step": int(rng.integers(1, 4)),
+        "num_channels": int(rng.integers(1, 20)),
+        "lower_band_limit": float(rng.uniform(0, 300)),
+        "upper_band_limit": float(rng.uniform(2000, 3700)),
+        "smoothing_bits": int(rng.integers(2, 14)),
+        "even_smoothing": float(rng.random()),
+        "odd_smoothing": float(rng.random() / 8),
+        "min_signal_remaining": float(rng.random() / 4),
+        "enable_pcan": bool(rng.integers(2)),
+        "pcan_strength": float(rng.random()),
+        "pcan_offset": float(rng.uniform(1, 100)),
+        "gain_bits": int(rng.integers(16, 24)),
+        "enable_log": bool(rng.integers(3)),
+        "scale_shift": int(rng.integers(14)),
+        "left_context": int(rng.integers(3)),
+        "right_context": int(rng.integers(3)),
+        "frame_stride": int(rng.integers(1, 4)),
+        "zero_padding": bool(rng.integers(2)),
+        "out_scale": int(rng.choice([1, 7])),
+    }
+
+
+def swelling_noise(rng, samples):
+    """Audio that rises from silence to clipping."""
+    loudness = 2 ** (np.arange(samples) * 18 // max(samples, 1))
+    return np.clip(rng.integers(-256, 256, samples) * loudness >> 10, -32768, 32767).astype("i2")
+
+
+def microfrontend(sketch, samples, dtype):
+    x = sketch.given(swelling_noise(sketch.rng, samples))
+    return [sketch.add("AudioMicrofrontend", x, dtype=dtype, **microfrontend_options(sketch.rng))]
+
+
 def _framed(sketch, name, shape, **options):
     outputs = [Tensor("frames", I16, ()), Tensor("valid", DType.BOOL, ())]
     return sketch.add_all(name, [sketch.given(sketch.random(I16, shape))], outputs, **options)
@@ -150,7 +204,16 @@ def overlap_add(sketch, step):
 STREAMS = [delay, framer, stacker, overlap_add]
 
 
+def whole_front_end(sketch, length):
+    if sketch.dtype is F32:
+        return cepstrum(sketch, 8 * length, 1 + length % 3, squared=length != 17)
+    return microfrontend(sketch, 8 * length, [F32, I32, DType.UINT16][length % 3])
+
+
 @family(I16, F32, mixed=True)
 def audio_front_ends(draw, dtype):
-    sketch, stage = Sketch(draw(seeds), dtype), draw(st.sampled_from(STAGES + STREAMS))
+    sketch, stage = (
+        Sketch(draw(seeds), dtype),
+        draw(st.sampled_from([*STAGES, *STREAMS, whole_front_end])),
+    )
     return sketch.case(*stage(sketch, draw(st.sampled_from([1, 3, 8, 17, 40]))))

@@ -7,7 +7,7 @@ from roundel.kernels.arithmetic.fixed_point_functions import bit_length
 from roundel.kernels.expression import Formula
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View, require_static
-from roundel.lang import I16, I32, I64, INDEX, U32, U64, Value, maximum, minimum, select
+from roundel.lang import F32, I16, I32, I64, INDEX, U32, U64, Value, maximum, minimum, select
 from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.signal.filter_bank import LN_2, logarithm_corrections
@@ -30,23 +30,48 @@ def shifted_left(_: Isa, x: Value, bits: Operand) -> Value:
 
 
 @Formula
+def wrapped_magnitude(_: Isa, x: Value) -> Value:
+    """The magnitude of an int16, in which that of -32768 counts as 0."""
+    return maximum(x, -x) & 0x7FFF
+
+
+@Formula
+def divided(_: Isa, x: Value, divisor: int, as_float: bool) -> Value:
+    x = x.to(I32).to(F32) if as_float else x.to(I32)
+    if divisor == 1:
+        return x
+    return x / float(divisor) if as_float else x // divisor
+
+
+@Formula
 def headroom(_: Isa, peak: Value) -> Value:
     """Returns how far int16 values up to `peak` in magnitude can be shifted left."""
     return maximum(16 - _normalized(peak.to(U32) * 2 + 1)[1].to(I32), 0)
 
 
+def _root_step(rest: Value, root: Value, pair: Value) -> tuple[Value, Value]:
+    """Brings down two more bits of the number, and finds one more of its root."""
+    rest, trial = (rest << 2) | pair, (root << 2) | 1
+    fits = rest >= trial
+    return select(fits, rest - trial, rest), select(fits, (root << 1) | 1, root << 1)
+
+
 @Formula
 def square_root(_: Isa, x: Value, bits: Value) -> Value:
-    """Finds the root a bit at a time, and rounds it."""
+    """Finds the root a bit at a time, and rounds it. Only the last two steps need 64 bits."""
     builder = x.builder
-    rest, root, bit = map(builder.variable, (x, x * 0, builder.constant(U64, 1 << 62)))
-    with builder.loop(0, 32):
-        trial = root.value + bit.value
-        fits = rest.value >= trial
-        rest.value = select(fits, rest.value - trial, rest.value)
-        root.value = (root.value >> 1) + select(fits, bit.value, 0)
-        bit.value >>= 2
-    nearest = select(rest.value > root.value, root.value + 1, root.value)
+    high, low = (x >> 32).to(U32), x.to(U32)
+    narrow_rest, narrow_root = (builder.variable(low * 0) for _ in range(2))
+    for word, steps in ((builder.variable(high), 16), (builder.variable(low), 14)):
+        with builder.loop(0, steps):
+            narrow_rest.value, narrow_root.value = _root_step(
+                narrow_rest.value, narrow_root.value, word.value >> 30
+            )
+            word.value <<= 2
+    rest, root = narrow_rest.value.to(U64), narrow_root.value.to(U64)
+    for shift in (2, 0):
+        rest, root = _root_step(rest, root, (x >> shift) & 3)
+    nearest = select(rest > root, root + 1, root)
     limited = select(x < 2**32, minimum(nearest, 0xFFFF), minimum(nearest, 2**32 - 1))
     return (limited >> minimum(maximum(bits, 0), 32).to(U64)).to(U32)
 
@@ -69,7 +94,7 @@ def logarithm(isa: Isa, x: Value, scale: int) -> Value:
     fraction += left + (((right - left) * (fraction & 511)) >> 16)
     binary = ((bits - 1) << 16) + fraction.to(U32)
     natural = ((binary.to(U64) * LN_2 + 2**15) >> 16).to(U32)
-    return minimum((natural * scale + 2**15) >> 16, 2**15 - 1).to(I32)
+    return ((natural * scale + 2**15) >> 16).to(I32)
 
 
 @dataclass(frozen=True)

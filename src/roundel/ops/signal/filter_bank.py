@@ -78,6 +78,14 @@ class FilterBank(Operator):
         return sums[1:-1].astype(np.uint64)
 
 
+def nearest_root(x: Array) -> Array:
+    def root(number: int) -> int:
+        # The root of a number that fits in 32 bits must fit in 16.
+        return min((isqrt(4 * number) + 1) // 2, _LOW_32 if number >> 32 else 0xFFFF)
+
+    return np.array([root(int(n)) for n in x.flat], np.int64).reshape(x.shape)
+
+
 @custom_operator("SignalFilterBankSquareRoot")
 class FilterBankSquareRoot(Operator):
     """The nearest whole square root, shifted right by `bits`, which is held to 0 to 32."""
@@ -96,12 +104,22 @@ class FilterBankSquareRoot(Operator):
         return self.x.shape
 
     def evaluate(self, x: Array, bits: Array) -> Array:
-        def root(number: int) -> int:
-            # The root of a number that fits in 32 bits must fit in 16.
-            return min((isqrt(4 * number) + 1) // 2, _LOW_32 if number >> 32 else 0xFFFF)
+        return np.asarray(nearest_root(x) >> min(max(bits.item(), 0), 32), np.uint32)
 
-        shift = min(max(bits.item(), 0), 32)
-        return np.array([root(int(n)) >> shift for n in x.flat], np.uint32).reshape(x.shape)
+
+def without_noise(
+    x: Array, noise: Array, coefficients: Array, least: int, smoothing_bits: int, bits: int
+) -> tuple[Array, Array, Array]:
+    """Returns the signal that remains, the new noise estimate, and the part of that taken away.
+
+    The coefficients, and the least share of x to remain, have `bits` of fraction.
+    """
+    of_signal, of_noise = coefficients.astype(np.uint64)
+    signal = x << smoothing_bits
+    estimate = ((signal * of_signal + noise * of_noise) >> bits).astype(np.uint32)
+    removed = np.minimum(estimate, signal)
+    floor = ((x.astype(np.uint64) * least) >> bits).astype(np.uint32)
+    return np.maximum((signal - removed) >> smoothing_bits, floor), estimate, removed
 
 
 @custom_operator("SignalFilterBankSpectralSubtraction")
@@ -151,15 +169,25 @@ class SpectralSubtraction(Operator):
         return [self.x.shape, self.x.shape]
 
     def evaluate(self, x: Array, noise: Array) -> list[Array]:
-        of_signal, of_noise = self.coefficients.astype(np.uint64)
-        signal = x << self.smoothing_bits
-        noise[:] = (signal * of_signal + noise * of_noise) >> self.spectral_subtraction_bits
-        removed = np.minimum(noise, signal)
-        if self.clamping:
-            noise[:] = removed
-        floor = (x.astype(np.uint64) * self.min_signal_remaining) >> self.spectral_subtraction_bits
-        rest = (signal - removed) >> self.smoothing_bits
-        return [np.maximum(rest, floor.astype(np.uint32)), noise.copy()]
+        bits = self.smoothing_bits, self.spectral_subtraction_bits
+        rest, estimate, removed = without_noise(
+            x, noise, self.coefficients, self.min_signal_remaining, *bits
+        )
+        noise[:] = removed if self.clamping else estimate
+        return [rest, noise.copy()]
+
+
+def normalized_gain(x: Array, noise: Array, gains: Array, snr_shift: int) -> Array:
+    level, table = noise.reshape(-1).astype(np.int64), gains.astype(np.int64)
+    first = np.maximum(4 * bit_length(level) - 6, 0)
+    along = _after_leading_one(level, 10)
+    slope = ((table[first + 2] * along) >> 5) + (table[first + 1] << 5)
+    curve = table[first] + (wrap32(slope * along + 2**14) >> 15)
+    gain = np.where(level <= 2, table[np.minimum(level, 2)], curve).astype(np.int16)
+    amplified = x.reshape(-1).astype(np.uint64) * gain.astype(np.uint32)
+    # With 12 bits of fraction in and 6 out: a quarter of the square below 2, and else one less.
+    ratio = (amplified >> snr_shift).astype(np.uint32)
+    return np.where(ratio < 2 << 12, (ratio * ratio) >> 20, (ratio >> 6) - 64).reshape(x.shape)
 
 
 @custom_operator("SignalPCAN")
@@ -187,16 +215,7 @@ class Pcan(Operator):
         return self.x.shape
 
     def evaluate(self, x: Array, noise: Array, gains: Array) -> Array:
-        level, table = noise.reshape(-1).astype(np.int64), gains.astype(np.int64)
-        first = np.maximum(4 * bit_length(level) - 6, 0)
-        along = _after_leading_one(level, 10)
-        slope = ((table[first + 2] * along) >> 5) + (table[first + 1] << 5)
-        curve = table[first] + (wrap32(slope * along + 2**14) >> 15)
-        gain = np.where(level <= 2, table[np.minimum(level, 2)], curve).astype(np.int16)
-        amplified = x.reshape(-1).astype(np.uint64) * gain.astype(np.uint32)
-        # With 12 bits of fraction in and 6 out: a quarter of the square below 2, and else one less.
-        ratio = (amplified >> self.snr_shift).astype(np.uint32)
-        return np.where(ratio < 2 << 12, (ratio * ratio) >> 20, (ratio >> 6) - 64).reshape(x.shape)
+        return normalized_gain(x, noise, gains, self.snr_shift)
 
 
 def logarithm_corrections() -> Array:
@@ -207,6 +226,18 @@ def logarithm_corrections() -> Array:
 
 #: In Q0.16.
 LN_2 = 45426
+
+
+def scaled_logarithm(x: Array, scale: int) -> Array:
+    """Returns `scale` times the natural logarithm of uint32, in 16 bits."""
+    number = np.maximum(x.astype(np.int64), 1)
+    fraction = _after_leading_one(number, 16)
+    segment, along = np.divmod(fraction, 512)
+    left, right = (logarithm_corrections()[segment + side] for side in (0, 1))
+    # The device scales the slope by 2**-16, where interpolation would take 2**-9.
+    fraction = fraction + left + (((right - left) * along) >> 16)
+    natural = (LN_2 * (((bit_length(number) - 1) << 16) + fraction) + 2**15) >> 16
+    return np.asarray(((natural * scale + 2**15) & _LOW_32) >> 16)
 
 
 @custom_operator("SignalFilterBankLog")
@@ -228,12 +259,5 @@ class FilterBankLog(Operator):
         return self.x.shape
 
     def evaluate(self, x: Array) -> Array:
-        number = np.maximum((x.astype(np.int64) << self.input_correction_bits) & _LOW_32, 1)
-        fraction = _after_leading_one(number, 16)
-        segment, along = np.divmod(fraction, 512)
-        left, right = (logarithm_corrections()[segment + side] for side in (0, 1))
-        # The device scales the slope by 2**-16, where interpolation would take 2**-9.
-        fraction = fraction + left + (((right - left) * along) >> 16)
-        natural = (LN_2 * (((bit_length(number) - 1) << 16) + fraction) + 2**15) >> 16
-        scaled = ((natural * self.output_scale + 2**15) & _LOW_32) >> 16
+        scaled = scaled_logarithm(x << self.input_correction_bits, self.output_scale)
         return np.asarray(np.minimum(scaled, 2**15 - 1), np.int16)

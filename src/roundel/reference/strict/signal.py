@@ -1,4 +1,4 @@
-"""Defines the strict forms of FFTs, and of detectors' box decoding and suppression."""
+"""Defines the strict forms of FFTs, spectrograms, and detectors' box decoding and NMS."""
 
 from functools import partial
 
@@ -14,7 +14,8 @@ from roundel.ops.nn.nms import NonMaxSuppressionV5
 from roundel.ops.signal.dft import Dft
 from roundel.ops.signal.fixed_fft import FixedFft
 from roundel.ops.signal.fourier import Irfft, Rfft, Rfft2D, crop_or_pad
-from roundel.reference.strict.arithmetic import exp, exp_of_negative
+from roundel.ops.signal.spectrogram import MEL_FLOOR, AudioSpectrogram, Mfcc
+from roundel.reference.strict.arithmetic import exp, exp_of_negative, log, ordered_matmul
 from roundel.reference.strict.registry import defines
 
 _COS, _SIN = (partial(function, PORTABLE) for function in (trigonometric.cos, trigonometric.sin))
@@ -123,6 +124,19 @@ def _dft(op: Dft, x: Array) -> Array:
             _FloatFft().real_forward(planes[0]) if op.is_real_fft else _FloatFft().complex(planes)
         )
     return np.moveaxis(spectra[..., : op.output.static_shape[1]], 0, -1)
+
+
+@defines(AudioSpectrogram)
+def _spectrogram(op: AudioSpectrogram, x: Array) -> Array:
+    rows = op.windowed(x, op.window.astype(np.float32))
+    return op.magnitudes(*_FloatFft().real_forward(rows)) if len(rows) else op.evaluate(x)
+
+
+@defines(Mfcc)
+def _cepstrum(op: Mfcc, x: Array, _: Array) -> Array:
+    bands = ordered_matmul(np.sqrt(x[..., op.used_bins]), op.filter_bank.T.astype(np.float32))
+    logarithms = log(np.maximum(bands, np.float32(MEL_FLOOR)))
+    return ordered_matmul(logarithms, op.dct.T.astype(np.float32))
 
 
 @defines(NonMaxSuppressionV5)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from roundel.ir import DType
+from roundel.ir import Array, DType
 from roundel.kernels.arithmetic.formulas import add, clamp, maximum, minimum, multiply, subtract
 from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.control import Action, Failing
@@ -63,16 +63,26 @@ def square_root(_: filter_bank.FilterBankSquareRoot, x: Expression, bits: Expres
     return features.square_root(x, bits)
 
 
+def noise_reduction(
+    x: View, noise: View, coefficients: Array, least: int, smoothing_bits: int, bits: int
+) -> tuple[Expression, Expression, Expression]:
+    """Returns the signal that remains, the new noise estimate, and the part of that taken away."""
+    factors, signal = View.constant(coefficients), shifted_left(x, smoothing_bits)
+    estimate = weighted_sum(bits, signal, factors.at(0), noise, factors.at(1))
+    removed = minimum(estimate, signal)
+    floor = weighted_sum(bits, x, *parameters(np.uint32, least))
+    rest = maximum(shifted_right(subtract(signal, removed), smoothing_bits), floor)
+    return rest, estimate, removed
+
+
 @lowers(filter_bank.SpectralSubtraction)
 def subtract_noise(op: filter_bank.SpectralSubtraction, context: LoweringContext) -> list[Action]:
     assert op.noise is not None
     x, (noise, setup) = context.view(op.x), context.state(op.noise)
-    coefficients, bits = View.constant(op.coefficients), op.spectral_subtraction_bits
-    signal = shifted_left(x, op.smoothing_bits)
-    estimate = weighted_sum(bits, signal, coefficients.at(0), noise, coefficients.at(1))
-    removed = minimum(estimate, signal)
-    floor = weighted_sum(bits, x, *parameters(np.uint32, op.min_signal_remaining))
-    rest = maximum(shifted_right(subtract(signal, removed), op.smoothing_bits), floor)
+    bits = op.smoothing_bits, op.spectral_subtraction_bits
+    rest, estimate, removed = noise_reduction(
+        x, noise, op.coefficients, op.min_signal_remaining, *bits
+    )
     new_noise = removed if op.clamping else estimate
     output, noise_output = map(context.view, op.outputs)
     return [*setup, *assign((output, rest), (noise_output, new_noise), (noise, new_noise))]
@@ -86,4 +96,5 @@ def normalize_gain(op: filter_bank.Pcan, context: LoweringContext) -> list[Kerne
 
 @expresses(filter_bank.FilterBankLog)
 def logarithm(op: filter_bank.FilterBankLog, x: Expression) -> Expression:
-    return features.logarithm(shifted_left(x, op.input_correction_bits), op.output_scale)
+    scaled = features.logarithm(shifted_left(x, op.input_correction_bits), op.output_scale)
+    return minimum(scaled, DType.INT16.limits[1])
