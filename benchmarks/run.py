@@ -34,6 +34,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "microcontrollers": ["microcontrollers.py", corpus],
         "microcontroller-kinds": ["microcontrollers.py", corpus, "--kinds"],
         "images": ["firmware/images.py", corpus],
+        "small-cores": ["firmware/small_cores.py", corpus],
         "web": ["web.py", corpus, "--folder", folder],
         "quantization": ["quantization.py", corpus],
         "transformers": ["transformers_speed.py"],

@@ -3,7 +3,7 @@
 Each helper has a definition in plain C too, for other compilers and for cores without an FPU.
 """
 
-from roundel.lang.c.prelude import Prelude, short_name
+from roundel.lang.c.prelude import HAS_HELIUM_FLOATS, Prelude, short_name
 from roundel.lang.types import Type
 
 #: AArch64 defines the last two as well, but has other registers and mnemonics.
@@ -30,7 +30,8 @@ def fused_scalar(prelude: Prelude) -> str:
 def schedule_barrier(prelude: Prelude, type: Type) -> str:
     """Declares a function that has its operand computed before any later load or store."""
     if type.lanes > 1:
-        operands = {"defined(__ARM_FEATURE_MVE)": '"w"(x)' if type.bytes == 16 else ""}
+        has_vectors = HAS_HELIUM_FLOATS if type.is_float else "defined(__ARM_FEATURE_MVE)"
+        operands = {has_vectors: '"w"(x)' if type.bytes == 16 else ""}
     elif type.is_float:
         operands = {_HAS_FPU: '"t"(x)'}
     else:
