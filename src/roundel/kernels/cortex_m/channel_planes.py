@@ -4,16 +4,16 @@ Adjacent pixels of a plane use the same few weights, so one instruction can take
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from roundel.ir import Array, DType
-from roundel.ir.dims import ceil_div, shape_hint
+from roundel.ir.dims import shape_hint
+from roundel.kernels.conv.plane_bands import PlaneBands
 from roundel.kernels.cortex_m.int4_channels import Int4Channels, WeightWords
 from roundel.kernels.cortex_m.requantize import AnyRequantEmitter, ChannelParams
 from roundel.kernels.epilogue import Epilogue
-from roundel.kernels.images.window import Window, images_in_range
-from roundel.kernels.images.windowed import Windowed
+from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Pointer, maximum, minimum
@@ -21,10 +21,6 @@ from roundel.lang.assembly import Routine
 
 #: A tile's code grows with the filter, and its weights must be within a load's reach.
 MAX_TAPS = 81
-#: What a call for one channel costs beyond its outputs, counted in outputs.
-_CALL_COST = 5
-#: The share of a row's time that goes to copying it.
-_COPY_SHARE = 0.15
 
 
 class RowGroup(NamedTuple):
@@ -38,20 +34,17 @@ class RowGroup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PlanarDepthwise(Windowed):
-    """The loop over bands and channels, which calls a subclass's copy and filter routines.
-
-    Images are dense. The window's `band_rows` is how many output rows the plane serves.
-    """
+class PlanarDepthwise(PlaneBands):
+    """The loop over a band's channels, which calls a subclass's copy and filter routines."""
 
     requant: AnyRequantEmitter
     #: Each channel's packed bias, weights and requantization factors: [channel, word].
     params: View
-    #: The input's zero point.
-    fill: View
-    plane: View
     #: If the weights have four bits, `params` is scratch for one channel, unpacked from this.
     int4: Int4Channels | None = None
+
+    band_cost = 5
+    copy_share = 0.15
 
     @classmethod
     def of(
@@ -63,11 +56,8 @@ class PlanarDepthwise(Windowed):
             params = View.scratch(DType.INT32, (1, words.shape[1]))
             int4 = Int4Channels.of(words, cls.weight_words(layer, words.shape[1]))
         blank = View.scratch(DType.INT8, (0,))
-        kernel = cls(window, Epilogue(output), layer.requant, params, fill, blank, int4)
-        rows = require_static(window.outputs[0])
-        while rows > kernel.grain and kernel.plane_for(rows).size_in_bytes > most_bytes:
-            rows = max(rows * 7 // 8 // kernel.grain, 1) * kernel.grain
-        return kernel.with_max_rows(rows)
+        kernel = cls(window, Epilogue(output), fill, blank, layer.requant, params, int4)
+        return kernel.within(most_bytes)
 
     @classmethod
     def packed(cls, window: Window, layer: ChannelParams) -> Array:
@@ -76,9 +66,6 @@ class PlanarDepthwise(Windowed):
     @classmethod
     def weight_words(cls, layer: ChannelParams, words: int) -> WeightWords:
         """Returns where the weights are among the `words` that `packed` gives each channel."""
-        raise NotImplementedError
-
-    def plane_for(self, rows: int) -> View:
         raise NotImplementedError
 
     def row_groups(self) -> Sequence[RowGroup]:
@@ -105,37 +92,7 @@ class PlanarDepthwise(Windowed):
         """The letter for that size in the mnemonics of loads and stores."""
         return "b" if self.element_bytes == 1 else "h"
 
-    @property
-    def padded_width(self) -> int:
-        padding = self.window.padding
-        return padding.left + require_static(self.window.image.shape[2]) + padding.right
-
-    def with_max_rows(self, rows: int) -> Self:
-        rows = min(rows, require_static(self.window.band_rows or rows))
-        return replace(
-            self, window=replace(self.window, band_rows=rows), plane=self.plane_for(rows)
-        )
-
-    def relative_cost(self, rows: int) -> float:
-        row_axis, width = self.window.row_axis, require_static(self.window.outputs[1])
-        copied_again = max(row_axis.span / row_axis.stride - 1, 0)
-        bands = ceil_div(rows, require_static(self.window.band_rows or rows))
-        return rows + -rows % self.grain + bands * (copied_again * _COPY_SHARE + _CALL_COST / width)
-
-    @property
-    def overwritable(self) -> Sequence[View]:
-        """A channel's outputs replace only its own inputs, if all of those are in the plane."""
-        return [self.window.image] if self.window.band_rows == self.window.outputs[0] else []
-
-    def emit(self, builder: KernelBuilder) -> None:
-        window = self.window
-        assert window.band_rows is not None
-        height, band = map(require_static, (window.outputs[0], window.band_rows))
-        for batch, first, end in images_in_range(builder, window.image.shape[:1], height):
-            with builder.loop(first, end, band) as row:
-                self._emit_band(builder, batch, row, minimum(end - row, band))
-
-    def _emit_band(
+    def emit_band(
         self, builder: KernelBuilder, batch: list[Index], row: Index, rows: Index
     ) -> None:
         window, output = self.window, self.epilogue.output

@@ -13,12 +13,12 @@ import numpy as np
 
 from roundel.ir import DType
 from roundel.ir.dims import ceil_div, shape_hint
+from roundel.kernels.conv.plane_bands import PlaneBands
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.expression import Expression
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.gemm.operands import GemmOperands
-from roundel.kernels.images.window import Window, images_in_range
-from roundel.kernels.images.windowed import Windowed
+from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import UNSIGNED_OFFSET, View, require_static
 from roundel.lang import I32, Index, Pointer, Value, Variable, maximum, minimum
@@ -31,10 +31,6 @@ _MAX_COLUMNS, _UNROLLED_TAPS = 6, 9
 #: The registers for an input, a product and the epilogue's constants.
 _OTHER_REGISTERS = 8
 _UNROLLED_COPIES = 8
-#: What a band costs for each channel beyond its outputs, counted in outputs.
-_BAND_COST = 2
-#: The share of a row's time that goes to copying it.
-_COPY_SHARE = 0.1
 
 
 def _tile_columns(isa: Microcontroller, width: int) -> int:
@@ -44,16 +40,15 @@ def _tile_columns(isa: Microcontroller, width: int) -> int:
 
 
 @dataclass(frozen=True)
-class PlaneDepthwise(Windowed):
-    """Images are dense. The window's `band_rows` is how many output rows the plane serves."""
+class PlaneDepthwise(PlaneBands):
+    """The plane is [row, column, lane]."""
 
     #: [block of channels, filter row, filter column, lane]
     weights: View
     bias: View | None
-    #: The padding, as the plane stores it.
-    fill: View
-    #: [row, column, lane]
-    plane: View
+
+    band_cost = 2
+    copy_share = 0.1
 
     @classmethod
     def of(
@@ -74,48 +69,19 @@ class PlaneDepthwise(Windowed):
         kernel = cls(
             replace(window, padding=window.padding._replace(fill=0)),
             make_epilogue(expression),
-            View.constant(np.ascontiguousarray(weights)),
-            bias,
             plane.stored_constant(window.padding.fill),
             plane,
+            View.constant(np.ascontiguousarray(weights)),
+            bias,
         )
-        rows = require_static(window.outputs[0])
-        while rows > 1 and kernel._plane_for(rows).size_in_bytes > target.options.cache_bytes:
-            rows = rows * 7 // 8
-        return kernel.with_max_rows(rows)
+        return kernel.within(target.options.cache_bytes)
 
-    def _plane_for(self, rows: int) -> View:
+    def plane_for(self, rows: int) -> View:
         window, plane = self.window, self.plane
-        width = window.padding.left + window.image.shape[2] + window.padding.right
-        shape = window.row_axis.reach(rows), width, plane.shape[2]
+        shape = window.row_axis.reach(rows), self.padded_width, plane.shape[2]
         return View.scratch(plane.dtype, shape, stored_unsigned=plane.stored_unsigned)
 
-    def with_max_rows(self, rows: int) -> Self:
-        rows = min(rows, require_static(self.window.band_rows or rows))
-        window = replace(self.window, band_rows=rows)
-        return replace(self, window=window, plane=self._plane_for(rows))
-
-    def relative_cost(self, rows: int) -> float:
-        row_axis, width = self.window.row_axis, require_static(self.window.outputs[1])
-        copied_again = max(row_axis.span / row_axis.stride - 1, 0)
-        bands = ceil_div(rows, require_static(self.window.band_rows or rows))
-        return rows + bands * (copied_again * _COPY_SHARE + _BAND_COST / width)
-
-    @property
-    def overwritable(self) -> Sequence[View]:
-        """A channel's outputs replace only its own inputs, if all of those are in the plane."""
-        is_whole = self.window.band_rows == self.window.outputs[0]
-        return [*self.epilogue.operands, *([self.window.image] if is_whole else [])]
-
-    def emit(self, builder: KernelBuilder) -> None:
-        window = self.window
-        assert window.band_rows is not None
-        height, band = map(require_static, (window.outputs[0], window.band_rows))
-        for batch, first, end in images_in_range(builder, window.image.shape[:1], height):
-            with builder.loop(first, end, band) as row:
-                self._emit_band(builder, batch, row, minimum(end - row, band))
-
-    def _emit_band(
+    def emit_band(
         self, builder: KernelBuilder, batch: list[Index], row: Index, rows: Index
     ) -> None:
         window, lanes = self.window, builder.isa.lanes
