@@ -7,9 +7,6 @@ enough. Weights p and q are stored as the halfword W = 256p + q, and their input
 widened once into a = x - 128 and b = 256y + 127 - x. Then Wa + qb = 256(px + qy) - 32768p - q, so W
 is used as it is loaded, and the bias takes up the constant. W must fit a halfword, and 256 times
 the accumulator a word. Where they do not, both bytes are widened.
-
-With 4-bit weights a word serves two filters. Masking it, once as it is and once shifted, gives the
-bytes of each times 16.
 """
 
 from collections.abc import Sequence
@@ -24,7 +21,6 @@ from roundel.kernels.cortex_m.im2col import (
     in_steps,
     patch_scratch,
     pixels_in_tile,
-    two_filters_to_a_byte,
 )
 from roundel.kernels.cortex_m.requantize import (
     SMALL_SUM,
@@ -55,10 +51,6 @@ from roundel.lang.assembly import (
 _STEP = 4
 #: For each number of pixels, as many filters as the registers hold.
 _FILTERS = {1: 4, 2: 3, 3: 2}
-_INT4_FILTERS = {1: 4, 2: 2, 3: 2}
-_HIGH_NIBBLES = 0xF0F0F0F0
-#: Accumulators below this still fit int32 when scaled by 16.
-_INT4_SUM = 2**27
 #: The K steps in one iteration of the inner loop. Its code then fits small cores' flash caches.
 _UNROLL = 8
 _INPUTS, _WEIGHTS = R[:2]
@@ -73,13 +65,12 @@ class _Tile(NamedTuple):
     steps: int
     #: Whether weights are stored as 256p + q.
     paired: bool
-    is_int4: bool
     is_per_tensor: bool
     requant: AnyRequantEmitter
 
     @property
     def filters(self) -> int:
-        return (_INT4_FILTERS if self.is_int4 else _FILTERS)[self.pixels]
+        return _FILTERS[self.pixels]
 
     def widen_routine(self) -> Routine:
         a = Assembler(
@@ -166,8 +157,8 @@ class _Tile(NamedTuple):
                 a.load_words(factors, _WEIGHTS)
             for accumulator in column:
                 # Requantization takes twice the sum.
-                if self.paired or self.is_int4:
-                    a("asr", accumulator, accumulator, 7 if self.paired else 3)
+                if self.paired:
+                    a("asr", accumulator, accumulator, 7)
                 else:
                     a("lsl", accumulator, accumulator, 1)
                 self.requant.on_scalar(a, accumulator, factors, spare)
@@ -222,13 +213,7 @@ class _Tile(NamedTuple):
         for second, half in enumerate(halves):
             if not (second and at_once):
                 a.load_words(inputs[: second_start + self.pixels], _INPUTS)
-            if self.is_int4:
-                a.load_words(weights[::2], _WEIGHTS, writeback=bool(second))
-                for high, low in zip(weights[::2], weights[1::2], strict=False):
-                    a("lsl", low, high, 4)
-                for weight in weights:
-                    a("and", weight, weight, _HIGH_NIBBLES)
-            elif not self.paired:
+            if not self.paired:
                 a.load_words(weights, _WEIGHTS, writeback=bool(second))
             elif not second:
                 a.load_words(weights, _WEIGHTS)
@@ -255,20 +240,16 @@ class DspConvolution(Im2colConvolution):
         weights, biases = in_steps(layer.filters, _STEP), layer.biases
         p, q = (weights[..., half::2].astype(np.int64) for half in (0, 1))
         paired = layer.accumulator_bound < SMALL_SUM and bool((256 * p + q >= -(2**15)).all())
-        is_int4 = layer.is_int4 and layer.accumulator_bound < _INT4_SUM
-        if is_int4:
-            paired, biases = False, 16 * biases
-        elif paired:
+        if paired:
             weights = (256 * p + q).astype(np.int16)
             biases = 256 * biases + (2**15 * p + q).sum(axis=(1, 2))
         channels, steps, _ = weights.shape
         pixels, shared = pixels_in_tile(window), layer.is_per_tensor
         parts = [layer.factors[0]] if shared else []
-        tile = _Tile(pixels, channels, steps, paired, is_int4, shared, layer.requant)
+        tile = _Tile(pixels, channels, steps, paired, shared, layer.requant)
         for first in range(0, channels, tile.filters):
             group = slice(first, first + tile.filters)
-            stored = two_filters_to_a_byte(weights[group]) if is_int4 else weights[group]
-            parts += [biases[group], stored.transpose(1, 0, 2)]
+            parts += [biases[group], weights[group].transpose(1, 0, 2)]
             if not shared:
                 parts.append(layer.factors[group])
         return cls(

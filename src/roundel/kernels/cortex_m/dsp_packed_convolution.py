@@ -68,7 +68,7 @@ def suits_packed_convolution(window: Window, layer: ChannelParams) -> bool:
     """Checks that the sums fit, and that the layer is large enough to repay the routines' calls."""
     channels, steps = len(layer.filters), ceil_div(layer.filters[0].size, _STEP)
     # An accumulator also holds half of each input x, and a step has two of them.
-    if layer.is_int4 or layer.accumulator_bound + 128 * steps >= _MAX_SUM:
+    if layer.accumulator_bound + 128 * steps >= _MAX_SUM:
         return False
     pixels = pixels_in_tile(window)
     tiles, rest = divmod(channels, _FILTERS[pixels])

@@ -11,7 +11,6 @@ import numpy as np
 
 from roundel.ir import Array, Dim
 from roundel.ir.dims import shape_hint, size_hint
-from roundel.ir.encodings import pack_nibbles
 from roundel.kernels.images.window import Window
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder
@@ -33,12 +32,6 @@ def in_steps(filters: Array, step: int) -> Array:
     """Reshapes filters to [channel, K step, depth], padding the last step with zeros."""
     flat = filters.reshape(len(filters), -1)
     return np.pad(flat, [(0, 0), (0, -flat.shape[1] % step)]).reshape(len(flat), -1, step)
-
-
-def two_filters_to_a_byte(weights: Array) -> Array:
-    """Packs 4-bit [channel, K step, depth], with each even channel in the high nibbles."""
-    even = np.pad(weights, [(0, len(weights) % 2), (0, 0), (0, 0)])
-    return pack_nibbles(even[1::2], even[::2])
 
 
 def patch_scratch(window: Window, depth: int) -> View | None:
