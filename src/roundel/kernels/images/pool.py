@@ -42,7 +42,11 @@ class _Pooling(Windowed):
 
         def patches(pixel: list[Index], corner: list[Index], *size: Index) -> Iterator[_Patch]:
             rows, columns = size
-            for channel, length in builder.sweep_vectors(channels, lanes, vectors):
+            groups = builder.sweep_vectors(channels, lanes, vectors)
+            if lanes == 1 and window.image.element.bits == 16:
+                # Several scalar channels share the loops over the window, which cost the most.
+                groups = builder.sweep(0, builder.size(channels), vectors)
+            for channel, length in groups:
                 blocks = blocks_of(length, lanes)
                 yield _Patch([*pixel, channel], [*corner, channel], rows, columns, blocks)
 
