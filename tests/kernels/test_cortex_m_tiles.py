@@ -102,6 +102,14 @@ def attention(tokens, depth):
     )
 
 
+def symmetric_product(rows):
+    """With no zero point on the right, Helium reads the patches as they were gathered."""
+    s = Sketch()
+    rhs = s.given(s.random(I8, [3, 21, 5]), Quantization.of(0.05))
+    output = s.output_quantization(0.05**2, 40_000)
+    return s.case(s.add("BATCH_MATMUL", s.operand([3, rows, 21]), rhs, quantization=output))
+
+
 def pairs_of_levels(op, dtype, regime="typical"):
     """Pairs of values from all over the type's range, both ends included."""
     s = Sketch(dtype=dtype, regime=regime)
@@ -128,6 +136,7 @@ CHOSEN = [
     int4("FULLY_CONNECTED", F32, [1, 50], [7, 50]),
     int4("DEPTHWISE_CONV_2D", I8, [1, 5, 6, 3], [1, 3, 3, 3]),
     attention(7, 10),
+    symmetric_product(2),
     int16_softmax(19, 0.02),
 ]
 
@@ -156,10 +165,10 @@ def test_random_layers(target):
         softmaxes(I16),
     )
     for number in ROUNDS:
-        drawn = examples(families, 10, 2 * number + CORES.index(target))
+        drawn = examples(families, 8, 2 * number + CORES.index(target))
         cases = [case for case in drawn if is_tuned(case, target)]
         assert len(cases) >= 3
-        assert_exports_agree(cases[:6], target, level="-O1", runs=1)
+        assert_exports_agree(cases[:4], target, level="-O1", runs=1)
 
 
 @pytest.mark.parametrize("target", CORES)

@@ -82,8 +82,9 @@ class TileConvolution(Im2colConvolution):
         pixels, depth = microkernel.pixels, microkernel.patch_depth
         weight_zero_point = np.array(zero_points[1] + microkernel.weight_offset, np.int32)
         sums, patches = microkernel.sums_scratch(), patch_scratch(window, depth)
-        if patches and microkernel.is_staged:
-            patches = View.scratch(patches.dtype, (1, depth))
+        if patches:
+            patches = View.scratch(patches.dtype, (1 if microkernel.is_staged else pixels, depth))
+        staged = View.scratch(DType.INT32, (microkernel.staged_bytes // 4 + pixels,))
         return cls(
             window,
             epilogue,
@@ -93,9 +94,7 @@ class TileConvolution(Im2colConvolution):
             chunk,
             weights,
             View.constant(weight_zero_point) if microkernel.sums_inputs else None,
-            View.scratch(DType.INT32, (microkernel.staged_bytes // 4 + pixels,))
-            if microkernel.is_staged
-            else None,
+            staged if microkernel.is_staged else None,
             sums,
             View.scratch(total_type, sums.shape) if chunk < microkernel.steps else None,
         )
