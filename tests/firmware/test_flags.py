@@ -63,7 +63,8 @@ def assert_agree(rig, jobs):
 
 @pytest.mark.parametrize(("target", "compiler", "flags"), MATRIX)
 def test_two_models_in_one_image_are_right_under_common_flags(target, compiler, flags):
-    assert jobs(target)[0].code.files["case0.c"].count(b"NAKED static") == 4
+    routines = jobs(target)[0].code.files["case0.c"].count(b"NAKED static")
+    assert routines == {"cortex-m4": 5, "cortex-m55": 4}[target]
     assert_agree(rig_for(target, compiler, flags=flags.split()), jobs(target))
 
 
