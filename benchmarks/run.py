@@ -31,6 +31,8 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "arm": ["arm/instructions.py", corpus],
         "arm-int8": ["arm/against_xnnpack.py", corpus, "int8", "--folder", folder],
         "arm-float": ["arm/against_xnnpack.py", corpus, "float", "--folder", folder],
+        "arm-float16": ["arm/float16.py", corpus, "--folder", folder],
+        "arm-cycles": ["arm/cycles.py"],
         "microcontrollers": ["microcontrollers.py", corpus],
         "microcontroller-kinds": ["microcontrollers.py", corpus, "--kinds"],
         "images": ["firmware/images.py", corpus],

@@ -1,8 +1,9 @@
 """Compares whole models' instruction counts on AArch64 with those of LiteRT and XNNPACK.
 
 Usage: python benchmarks/arm/against_xnnpack.py CORPUS int8|float [--folder FOLDER]
-Needs qemu-user with plugins, and aarch64-linux-gnu-g++. LiteRT's wheel and counts are kept in the
-folder. The cores are out-of-order ones, since XNNPACK spends more instructions on in-order cores.
+Needs qemu-user with plugins, aarch64-linux-gnu-g++ and llvm-mc of LLVM 19 or later. LiteRT's wheel
+and counts are kept in the folder. The cores are out-of-order ones, since XNNPACK spends more
+instructions on in-order cores.
 Exits with status 1 if a geometric mean misses its goal, if an output is wrong, or if XNNPACK does
 not multiply with the best instruction of a core.
 """
@@ -18,11 +19,10 @@ sys.path.extend(map(str, Path(__file__).parents[1:3]))
 from common.command import corpus_parser, finish, models_in
 
 from arm.counts import InstructionRange, run_counted, total
-from arm.litert import A72, A76, A710, run_litert
+from arm.litert import A72, A76, A710, GOAL, run_litert
 from arm.models import MODELS, load, relative_error
 from arm.pipeline_model import disassemble
 
-GOAL = 1.2
 CORES = {"neon": A72, "neon-dot": A76, "neon-i8mm": A710}
 #: The instructions that multiply bytes best on each target.
 BYTE_MULTIPLIES = {
@@ -32,8 +32,9 @@ BYTE_MULTIPLIES = {
 }
 #: This model is nearly all GEMM, so those must be this share of XNNPACK's instructions on it.
 PROBE, LEAST_SHARE = "resnet_large_int8", 1 / 3
-#: The largest errors that Roundel's outputs may have. Two int8 models have float stages.
+#: The largest errors that outputs may have. XNNPACK rounds int8 otherwise, and is not held to them.
 TOLERANCES = {"int8": 0.0, "float": 1e-4}
+#: Their recorded outputs come from other float arithmetic, which moves integers by whole steps.
 WITH_FLOAT_STAGES = "movenet_lightning_int8", "yamnet_int8"
 
 
@@ -63,7 +64,11 @@ def main() -> None:
             tolerance = np.inf if name in WITH_FLOAT_STAGES else TOLERANCES[arguments.kind]
             if not relative_error(outputs, expected) <= tolerance:
                 missed.append(f"the outputs of {name} on {target}")
-            peer = run_litert(path, inputs, core, arguments.folder).spans
+            peer_run = run_litert(path, inputs, core, arguments.folder)
+            peer = peer_run.spans
+            if arguments.kind == "float":
+                peer_error = relative_error(peer_run.arrays_like(expected), expected)
+                missed += [] if peer_error <= tolerance else [f"LiteRT's outputs of {name}"]
             ratios[target].append(ratio := total(peer) / total(spans))
             cells.append(f"{total(spans) / 1e3:,.0f} / {total(peer) / 1e3:,.0f} = {ratio:.2f}×")
             if name == PROBE:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 from zipfile import ZipFile
@@ -19,6 +20,10 @@ from arm.counts import HERE, InstructionRange, counting_options, last_counts
 from roundel.ir import Array
 
 VERSION = "2.4.1"
+#: How many times fewer instructions Roundel is to take, as a geometric mean.
+GOAL = 1.2
+#: The delegate's flags for int8, for uint8, and for float16 arithmetic.
+_FORCE_FP16 = "flags = 7\n"
 _CROSS_LIBRARIES = Path("/usr/aarch64-linux-gnu/lib")
 
 
@@ -30,7 +35,6 @@ class Core(NamedTuple):
     part: int
 
 
-A53, A55 = Core("Cortex-A53", "cortex-a53", 0xD03), Core("Cortex-A55", "cortex-a76", 0xD05)
 A72, A76 = Core("Cortex-A72", "cortex-a72", 0xD08), Core("Cortex-A76", "cortex-a76", 0xD0B)
 A710 = Core("Cortex-A710", "max,sve=off,sme=off", 0xD47)
 
@@ -40,15 +44,26 @@ class PeerRun(NamedTuple):
     outputs: bytes
     spans: list[InstructionRange]
 
+    def arrays_like(self, expected: Sequence[Array]) -> list[Array]:
+        """Returns the outputs with the types and shapes of `expected`."""
+        starts = accumulate((array.nbytes for array in expected), initial=0)
+        return [
+            np.ndarray(array.shape, array.dtype, self.outputs, start)
+            for array, start in zip(expected, starts, strict=False)
+        ]
 
-def run_litert(model: Path, inputs: Sequence[Array], core: Core, folder: Path) -> PeerRun:
+
+def run_litert(
+    model: Path, inputs: Sequence[Array], core: Core, folder: Path, *, fp16: bool = False
+) -> PeerRun:
     """Runs a model, unless the folder has the result already."""
     folder = folder.resolve() / f"litert-{VERSION}-aarch64"
-    saved = folder / core.name / f"{model.stem}.json"
+    saved = folder / core.name / f"{model.stem}{'-fp16' if fp16 else ''}.json"
     if not saved.exists():
         emulator = ["qemu-aarch64", "-cpu", core.emulated, "-L", str(_root(folder, core))]
+        arguments = [str(model.resolve()), *([_FORCE_FP16] if fp16 else [])]
         done = subprocess.run(
-            [*emulator, *counting_options("counted_run"), _driver(folder), model.resolve()],
+            [*emulator, *counting_options("counted_run"), _driver(folder), *arguments],
             input=b"".join(np.ascontiguousarray(array).tobytes() for array in inputs),
             capture_output=True,
         )

@@ -1,10 +1,12 @@
 /* Runs a model twice through LiteRT's C API, with its defaults: XNNPACK on one thread.
 
-   The model's path is the argument. The inputs' bytes come from standard input, and the outputs' go
-   to standard output. The second run is in `counted_run`, and has no set-up left to do. */
+   The arguments are the model's path, and XNNPACK's options in TOML if there are any. The inputs'
+   bytes come from standard input, and the outputs' go to standard output. The second run is in
+   `counted_run`, and has no set-up left to do. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* The wheel has no headers. These are the functions of LiteRT 2.4, whose objects are opaque. */
 typedef void *Handle;
@@ -14,6 +16,8 @@ int LiteRtCreateEnvironment(int options, const void *values, Handle *);
 int LiteRtCreateModelFromFile(Handle environment, const char *path, Handle *);
 int LiteRtCreateOptions(Handle *);
 int LiteRtSetOptionsHardwareAccelerators(Handle options, int accelerators);
+int LiteRtCreateOpaqueOptions(const char *name, void *text, void (*destroy)(void *), Handle *);
+int LiteRtAddOpaqueOptions(Handle options, Handle more);
 int LiteRtCreateCompiledModel(Handle environment, Handle model, Handle options, Handle *);
 int LiteRtGetModelSignature(Handle model, size_t index, Handle *);
 int LiteRtGetRankedTensorType(Handle tensor, TensorType *);
@@ -76,6 +80,11 @@ int main(int argc, char **argv) {
   CHECK(LiteRtCreateModelFromFile(environment, argv[1], &model));
   CHECK(LiteRtCreateOptions(&options));
   CHECK(LiteRtSetOptionsHardwareAccelerators(options, CPU));
+  if (argc > 2) {
+    Handle more;
+    CHECK(LiteRtCreateOpaqueOptions("cpu_options", strdup(argv[2]), free, &more));
+    CHECK(LiteRtAddOpaqueOptions(options, more));
+  }
   CHECK(LiteRtCreateCompiledModel(environment, model, options, &compiled));
   CHECK(LiteRtGetModelSignature(model, 0, &signature));
   allocate(&inputs, LiteRtGetNumSignatureInputs, LiteRtGetSignatureInputTensorByIndex,

@@ -17,6 +17,7 @@ from roundel.ir.dims import evaluate, product
 from roundel.lang.print_c import print_c
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import TARGETS
+from roundel.lang.targets.arm import with_float16
 from roundel.ops.core.linking import link
 from roundel.runtime.codegen.jit import compile_object
 from roundel.runtime.shape_guards import accepts, symbol_values
@@ -52,7 +53,7 @@ def run_as_c(model, inputs, target_name):
 
 
 def run_on_emulated_arm(model, inputs, target_name, printer, qemu_options=(), *, fp16=False):
-    target = TARGETS[target_name]
+    target = with_float16(TARGETS[target_name]) if fp16 else TARGETS[target_name]
     program = _compiled(model, inputs, target)
     functions = _functions(program)
     is_armv7 = target_name == ARMV7

@@ -14,6 +14,8 @@ from roundel.files import PathLike
 from roundel.formats.package.detection import MODEL_SUFFIXES
 from roundel.ir.dims import is_static
 from roundel.ir.locks import compiling
+from roundel.lang.targets import Target
+from roundel.lang.targets.arm import with_float16
 from roundel.options import whole_number
 from roundel.passes.surgery.edit import with_input_shapes
 from roundel.progress import Progress
@@ -33,6 +35,7 @@ def compile(
     target: str | Iterable[str] = (),
     threads: int | Iterable[int] = (),
     also_shapes: Iterable[InputShapes] = (),
+    fp16: bool = False,
     train: bool | Mapping[str, Any] = False,
     progress: Progress | None = None,
 ) -> Path:
@@ -41,6 +44,7 @@ def compile(
     `output` defaults to the model's path with `.nnpkg` added. `target` keeps only some of the
     platform's instruction sets. `threads` are the numbers of threads to tune code for. Each of
     `also_shapes` is as for `Model.with_input_shapes`, and adds code for inputs of those shapes.
+    `fp16` has the instruction sets of Armv8.2 compute float layers in float16.
     `train` adds code for the C library's `nnfw_train`, and may hold settings of `roundel.train`.
     """
     chosen = platform_named(platform)
@@ -61,11 +65,25 @@ def compile(
     trains = bool(train) or isinstance(train, Mapping)
     if trains and not chosen.has_c_library:
         raise OptionError(f"only the C library trains a package, and {chosen.name} has none")
+    if fp16:
+        targets = _in_float16(targets, trains=trains)
     counts = counts if chosen.has_threads else [1]
     with compiling():
         plan = _training_plan(model, train, shapes) if trains else None
         write_compiled(source, folder, chosen, targets, counts, shapes, progress, plan)
     return folder
+
+
+def _in_float16(targets: Sequence[Target], *, trains: bool) -> list[Target]:
+    if trains:
+        raise OptionError("small gradients vanish in float16", remedy="train without fp16")
+    changed = list(map(with_float16, targets))
+    if not any(target.options.float16 for target in changed):
+        raise OptionError(
+            f"there is no float16 arithmetic in {', '.join(t.isa.name for t in targets)}",
+            remedy="leave out fp16, or compile for neon-dot or neon-i8mm on an aarch64 platform",
+        )
+    return changed
 
 
 def _training_plan(

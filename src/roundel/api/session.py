@@ -21,6 +21,7 @@ class Session(session.Session):
         float_io: bool = False,
         signature: str | None = None,
         bf16: bool = False,
+        fp16: bool = False,
         seed: int = 0,
     ) -> None:
         with running():
@@ -33,6 +34,7 @@ class Session(session.Session):
             float_io=float_io,
             signature=signature,
             bf16=bf16,
+            fp16=fp16,
             seed=seed,
         )
 

@@ -60,6 +60,7 @@ def bench(
     target: options.TargetName = "host",
     threads: options.Threads = 1,
     bf16: options.Bfloat = False,
+    fp16: options.Float16 = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a model's latency.
@@ -97,7 +98,7 @@ def bench(
     )
     used_ports = [p._replace(shape=array.shape) for p, array in zip(ports, arrays, strict=True)]
     with progress("Compiling"):
-        session = Session(file, target=target, threads=threads, bf16=bf16)
+        session = Session(file, target=target, threads=threads, bf16=bf16, fp16=fp16)
     with located(sample if sample.files else "random inputs"):
         session.run(*arrays)
     with progress("Measuring") as advance:
@@ -107,7 +108,7 @@ def bench(
     if profile or trace:
         with progress("Profiling"):
             layers = profiling.profile(
-                graph, session_target(target, threads, bf16=bf16), arrays, seconds
+                graph, session_target(target, threads, bf16=bf16, fp16=fp16), arrays, seconds
             )
         if trace:
             write_trace(layers, file.name, trace)
@@ -123,6 +124,8 @@ def bench(
         return
     used = "one thread" if session.threads == 1 else f"{session.threads} threads"
     say(f"{file.name} on {used} of {cpu_name()}, target {session.target}", "bold")
+    if fp16 and not session.fp16:
+        say(options.NO_FLOAT16)
     if used_ports:
         say(f"{'Inputs' if sample.files else 'Random inputs'}: {', '.join(map(str, used_ports))}")
     _show_engines(results)

@@ -49,6 +49,7 @@ def compile(
             help='Add code for inputs of these shapes, as in "[-1,96,96,3]". May be repeated.',
         ),
     ] = None,
+    fp16: options.Float16 = False,
     train: Annotated[
         bool, typer.Option("--train", help="Add a training step, for the C library's nnfw_train.")
     ] = False,
@@ -87,6 +88,7 @@ def compile(
             target=[name for names in target or () for name in names.split(",")],
             threads=threads or (),
             also_shapes=also_shapes or (),
+            fp16=fp16,
             train=settings,
             progress=advance,
         )

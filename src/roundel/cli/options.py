@@ -46,6 +46,11 @@ Bfloat = Annotated[
     bool,
     typer.Option("--bf16", help="Multiply matrices in bfloat16, if this CPU is faster that way."),
 ]
+Float16 = Annotated[
+    bool,
+    typer.Option("--fp16", help="Compute float layers in float16, on Arm CPUs that have it."),
+]
+NO_FLOAT16 = "--fp16 had no effect: it needs an Armv8.2 CPU, and the target neon-dot or neon-i8mm."
 TargetName = Annotated[
     str,
     typer.Option(

@@ -40,6 +40,7 @@ def run(
     target: options.TargetName = "host",
     threads: options.Threads = 1,
     bf16: options.Bfloat = False,
+    fp16: options.Float16 = False,
     float_io: Annotated[
         bool, typer.Option("--float-io", help="Quantize float32 inputs and dequantize outputs.")
     ] = False,
@@ -86,6 +87,7 @@ def run(
             float_io=float_io,
             signature=signature,
             bf16=bf16,
+            fp16=fp16,
         )
         runner = SampleRunner(session, paths, source, Description(model, signature))
 
@@ -102,6 +104,8 @@ def run(
     if as_json:
         show_json({"outputs": rows, "accuracy": counts.accuracy} | classes_json(source))
         return
+    if fp16 and not session.fp16:
+        say(options.NO_FLOAT16)
     _show(rows, with_samples=bool(data))
     show_classes(source)
     if (accuracy := counts.accuracy) is not None:

@@ -33,11 +33,12 @@ def _as_stored_in(destination: Pointer, value: Value) -> Value:
     """Converts a value to the destination's storage type.
 
     Between types of one size this flips the sign bit, widening keeps the value, and floats that go
-    to 16 bits become bfloat16.
+    to uint16 become bfloat16.
     """
     if value.type.is_float and destination.element == U16:
         return to_bfloat16(value)
-    if value.type.scalar == destination.element or value.type.bits < destination.element.bits:
+    is_same_kind = value.type.scalar == destination.element or destination.element.is_float
+    if is_same_kind or value.type.bits < destination.element.bits:
         return value.to(destination.element)
     return (value ^ UNSIGNED_OFFSET).bitcast(destination.element)
 

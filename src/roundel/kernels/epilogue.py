@@ -8,15 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 from roundel.ir import Dim
+from roundel.kernels.arithmetic.formulas import clamp
 from roundel.kernels.arithmetic.narrowing import Narrowing
-from roundel.kernels.expression import RESULT, Expression, Result, compute
-from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.expression import RESULT, Apply, Expression, Result, compute
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.kernel import KernelBuilder, map_views, views_in
 from roundel.kernels.view import View
-from roundel.lang import I32, Index, Pointer, Value, concatenate
+from roundel.lang import F32, I32, Index, Pointer, Value, concatenate
+from roundel.lang.types import F16
+
+_ACTIVATION_BOUNDS = -inf, -1, 0, 1, 6, inf
 
 
 @dataclass(frozen=True)
@@ -57,11 +62,27 @@ class OutputVector(NamedTuple):
     def length(self) -> int:
         return self.block.length * (1 + len(self.extra_positions))
 
+    def in_float32(self, lanes: int) -> Iterator[OutputVector]:
+        """Widens a float16 result into vectors of at most `lanes` lanes."""
+        assert self.result is not None
+        for part in blocks_of(self.block.length, lanes):
+            result = self.result.lanes_from(part.start, part.lanes).to(F32)
+            block = part._replace(start=self.block.start + part.start)
+            yield OutputVector(self.position, block, result)
+
 
 class _Evaluated(NamedTuple):
     offset: Dim
     length: int
     value: Value
+
+
+def _is_exact_in_float16(expression: Expression) -> bool:
+    """Checks that an epilogue only clamps its result, to bounds that float16 holds."""
+    if not isinstance(expression, Apply) or expression.formula is not clamp:
+        return expression is RESULT
+    x, *bounds = expression.arguments
+    return _is_exact_in_float16(x) and all(bound in _ACTIVATION_BOUNDS for bound in bounds)
 
 
 def load_block(builder: KernelBuilder, view: View, pointer: Pointer, block: ChannelBlock) -> Value:
@@ -76,6 +97,8 @@ def load_block(builder: KernelBuilder, view: View, pointer: Pointer, block: Chan
         step = builder.size(stride)
         lanes = [(pointer + lane * step).load() for lane in range(block.length)]
         loaded = concatenate(lanes).resized(block.lanes)
+    if view.stored_half:
+        return loaded.to(F32)
     return loaded.to(I32) - view.stored_offset if view.element.bits < 32 else loaded
 
 
@@ -91,6 +114,11 @@ class EpilogueWriter:
         self.loaded: dict[tuple[View, Dim, ChannelBlock], Value] = {}
 
     def write(self, vectors: Sequence[OutputVector]) -> None:
+        result = vectors[0].result
+        is_half = result is not None and result.type.scalar == F16
+        if is_half and not _is_exact_in_float16(self.epilogue.expression):
+            lanes = self.builder.isa.lanes
+            vectors = [part for vector in vectors for part in vector.in_float32(lanes)]
         output, vectors = self.epilogue.output, self._merge_narrow(vectors)
         if output.element.bits == 8 and vectors[0].block.lanes > 1 and self.builder.isa.packs_bytes:
             narrowing = Narrowing(self.builder, output, self.epilogue.expression)

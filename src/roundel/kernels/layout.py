@@ -2,7 +2,8 @@
 
 Images are NHWC, and a dense buffer always works. One that convolutions read may also have a border
 that holds the zero point, and may store int8 as unsigned for x86's dot product. Both only save
-time: without them, `Window` copies bands of the image into padded scratch.
+time: without them, `Window` copies bands of the image into padded scratch. Between
+layers that compute in float16, floats are stored in that type.
 """
 
 from dataclasses import dataclass
@@ -20,9 +21,12 @@ from roundel.lang import Index, Pointer, Value, minimum
 class Layout(NamedTuple):
     stored_unsigned: bool = False
     border: Border = Border()
+    stored_half: bool = False
 
     def view(self, tensor: Tensor) -> View:
         """Returns the tensor's view. One gap between rows is both the right and the left border."""
+        if self.stored_half:
+            return self._replace(stored_half=False).view(tensor).as_half()
         if self.border.is_empty:
             return View.dense(tensor, stored_unsigned=self.stored_unsigned)
         top, bottom, left, right, _ = self.border
@@ -42,7 +46,8 @@ class Layout(NamedTuple):
 
     def size_in_bytes(self, tensor: Tensor) -> Dim:
         padded = None if self.border.is_empty else tensor.shape[0] * self.view(tensor).strides[0]
-        return (tensor.size if padded is None else padded) * tensor.dtype.numpy.itemsize
+        itemsize = 2 if self.stored_half else tensor.dtype.numpy.itemsize
+        return (tensor.size if padded is None else padded) * itemsize
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from roundel import lang
 from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.dims import divide_exactly, is_static, product, shape_hint, size_hint
+from roundel.lang.types import F16
 
 _ELEMENTS = {
     DType.FLOAT32: lang.F32,
@@ -82,6 +83,8 @@ class View:
     #: Whether int8 is stored with its sign bit flipped, as x86's u8 × s8 dot product needs.
     stored_unsigned: bool = False
     border: Border = NO_BORDER
+    #: Whether float32 values are stored as float16, which `dtype` then is.
+    stored_half: bool = False
 
     @classmethod
     def dense(cls, tensor: Tensor, *, stored_unsigned: bool = False) -> View:
@@ -98,9 +101,19 @@ class View:
         """Returns a view of temporary memory that lives for one step of the program."""
         return cls.dense(Tensor("", dtype, shape), stored_unsigned=stored_unsigned)
 
+    @classmethod
+    def half_constant(cls, constant: View) -> View:
+        """Returns a copy of a float32 constant that is stored as float16."""
+        return cls.constant(np.array(constant.value, np.float16, order="C")).as_half()
+
+    def as_half(self) -> View:
+        return replace(self, dtype=DType.FLOAT16, stored_half=True)
+
     @property
     def element(self) -> lang.Type:
         """The type as stored."""
+        if self.stored_half:
+            return F16
         return lang.U8 if self.stored_unsigned else _ELEMENTS[self.dtype]
 
     @property
@@ -151,7 +164,8 @@ class View:
     def stored_constant(self, value: float) -> View:
         """Returns a scalar constant that stores `value` as this view would."""
         dtype = DType.UINT8 if self.stored_unsigned else self.dtype
-        return View.constant(np.array(value + self.stored_offset, dtype.numpy))
+        constant = View.constant(np.array(value + self.stored_offset, dtype.numpy))
+        return constant.as_half() if self.stored_half else constant
 
     def offset_of(self, position: Sequence[Dim]) -> Dim:
         """Returns the offset from the first element to a position on the leading axes."""
@@ -164,8 +178,9 @@ class View:
         self, shape: Sequence[Dim], strides: Sequence[Dim], extra_offset: Dim = 0
     ) -> View:
         offset = self.offset + extra_offset
+        place = tuple(shape), tuple(strides), offset
         return View(
-            self.buffer, self.dtype, tuple(shape), tuple(strides), offset, self.stored_unsigned
+            self.buffer, self.dtype, *place, self.stored_unsigned, stored_half=self.stored_half
         )
 
     def transposed(self, order: Sequence[int]) -> View:

@@ -50,7 +50,8 @@ def print_llvm(functions: Sequence[Function], isa: Isa = PORTABLE) -> str:
 @cache
 def _type(type: Type) -> str:
     named = {
-        Kind.FLOAT: {16: "bfloat", 64: "double"}.get(type.bits, "float"),
+        Kind.FLOAT: {16: "half", 64: "double"}.get(type.bits, "float"),
+        Kind.BFLOAT: "bfloat",
         Kind.BOOL: "i1",
         Kind.POINTER: "ptr",
     }

@@ -12,6 +12,7 @@ class Kind(Enum):
     INT = "i"
     UINT = "u"
     FLOAT = "f"
+    BFLOAT = "bf"
     #: The result of a comparison. `bits` is the width of what was compared.
     BOOL = "b"
     #: A signed integer as wide as an address, which must not overflow.
@@ -71,7 +72,9 @@ I8, I16, I32, I64 = (Type(Kind.INT, bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (Type(Kind.UINT, bits) for bits in (8, 16, 32, 64))
 F32, F64 = Type(Kind.FLOAT, 32), Type(Kind.FLOAT, 64)
 #: Only for passing to an instruction, and only LLVM is printed for it.
-BF16 = Type(Kind.FLOAT, 16)
+BF16 = Type(Kind.BFLOAT, 16)
+#: Only for a target with the `float16` option, and only LLVM is printed for it.
+F16 = Type(Kind.FLOAT, 16)
 BOOL = Type(Kind.BOOL, 32)
 INDEX = Type(Kind.INDEX, 64)
 

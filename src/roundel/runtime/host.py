@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 MOST_THREADS = 64
 #: Where Linux reports each Arm feature, as an entry of the auxiliary vector and a bit of it.
-_LINUX_FEATURES = {"dotprod": (16, 20), "i8mm": (26, 13)}
-_MACOS_FEATURES = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM"}
+_LINUX_FEATURES = {"dotprod": (16, 20), "i8mm": (26, 13), "fullfp16": (16, 10)}
+_MACOS_FEATURES = {"dotprod": "FEAT_DotProd", "i8mm": "FEAT_I8MM", "fullfp16": "FEAT_FP16"}
 
 
 @cache
@@ -149,6 +149,7 @@ class LazyTarget:
         threads: int,
         *,
         bf16: bool,
+        fp16: bool = False,
         caches_weights: bool = True,
         optimizes: bool = True,
     ) -> None:
@@ -157,27 +158,36 @@ class LazyTarget:
         #: Without optimization LLVM selects Arm's instructions by another, less complete method.
         self.optimizes = optimizes or architecture() != "x86_64"
         self.name = _choose_name(name, _available_names())
-        self.threads, self.bf16 = usable_threads(threads), bf16
+        self.threads, self.bf16, self.fp16 = usable_threads(threads), bf16, fp16
 
     @classmethod
     def of(cls, target: Target) -> LazyTarget:
-        lazy = cls(target.isa.name, 1, bf16=target.options.bfloat16)
+        lazy = cls(target.isa.name, 1, bf16=target.options.bfloat16, fp16=target.options.float16)
         lazy.threads, lazy.resolved = target.options.threads, target
         return lazy
 
     @cached_property
     def resolved(self) -> Target:
         target = choose_target(self.name).with_options(threads=self.threads)
+        target = _with_float16(target) if self.fp16 else target
         return with_bfloat(target) if self.bf16 else target
 
 
-def session_target(name: str | None, threads: int, *, bf16: bool) -> Target:
-    return LazyTarget(name, threads, bf16=bf16).resolved
+def session_target(name: str | None, threads: int, *, bf16: bool, fp16: bool = False) -> Target:
+    return LazyTarget(name, threads, bf16=bf16, fp16=fp16).resolved
 
 
 def machine_code_key(*inputs: object) -> str:
     """Returns the code cache's key for compiling `inputs` for this CPU."""
     return code_cache.make_key(inputs, architecture(), sorted(features()))
+
+
+def _with_float16(target: Target) -> Target:
+    """Enables float16 arithmetic if this CPU has it."""
+    with importing():
+        from roundel.lang.targets.arm import with_float16
+
+    return wanted if runs_here(wanted := with_float16(target)) else target
 
 
 def with_bfloat(target: Target) -> Target:

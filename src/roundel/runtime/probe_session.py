@@ -7,12 +7,12 @@ from roundel.runtime.session import Session
 class ProbeSession(Session):
     """Leaves large weights out of the code cache, where they would push out useful programs."""
 
-    def _new_target(self, name: str | None, threads: int, *, bf16: bool) -> LazyTarget:
-        return LazyTarget(name, threads, bf16=bf16, caches_weights=False)
+    def _new_target(self, name: str | None, threads: int, **precision: bool) -> LazyTarget:
+        return LazyTarget(name, threads, **precision, caches_weights=False)
 
 
 class BriefSession(Session):
     """Skips LLVM's optimizations too. It compiles in half the time, and runs far slower."""
 
-    def _new_target(self, name: str | None, threads: int, *, bf16: bool) -> LazyTarget:
-        return LazyTarget(name, threads, bf16=bf16, caches_weights=False, optimizes=False)
+    def _new_target(self, name: str | None, threads: int, **precision: bool) -> LazyTarget:
+        return LazyTarget(name, threads, **precision, caches_weights=False, optimizes=False)

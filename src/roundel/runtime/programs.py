@@ -33,7 +33,7 @@ def load_or_compile(
     remember_failure: bool = True,
 ) -> Loaded:
     """Returns one of the subject's programs. `variant` tells it from the others in the cache."""
-    options = target.name, target.threads, target.bf16, target.optimizes
+    options = target.name, target.threads, target.bf16, target.fp16, target.optimizes
     key = machine_code_key(subject.identity, *options, variant)
     if loaded := _load(key):
         return loaded

@@ -44,6 +44,7 @@ class Session:
         signature: str | None = None,
         state: State | None = None,
         bf16: bool = False,
+        fp16: bool = False,
         seed: int = 0,
     ) -> None:
         if engine not in ENGINES:
@@ -60,27 +61,35 @@ class Session:
         self._package: PackageEngine | None = None
         if isinstance(source, Model | ModelFile):
             with compiling():
-                self._target = self._new_target(target, threads, bf16=bool(bf16))
+                self._target = self._new_target(target, threads, bf16=bool(bf16), fp16=bool(fp16))
             self.target = self._target.name if engine == "native" else None
             self.threads = self._target.threads if engine == "native" else 1
             self._graph_for = partial(
                 LazyGraph, source, float_io=self._float_io, for_compiler=engine == "native"
             )
         else:
-            self._package = _package_engine(source, engine, target, threads, bf16=bf16)
+            self._package = _package_engine(source, engine, target, threads, bf16=bf16, fp16=fp16)
             self.target, self.threads = self._package.instruction_set.name, self._package.threads
         self._state = state or State()
         if seed:
             self._state.seed(seed)
         options = {"threads": threads, "engine": engine, "target": target, "float_io": float_io}
-        self._arguments = source, options | {"bf16": bf16, "seed": seed}
+        self._arguments = source, options | {"bf16": bf16, "fp16": fp16, "seed": seed}
         with compiling():
             self._open(signature)
             if engine == "native" and isinstance(source, ModelFile):
                 remember(source)
 
-    def _new_target(self, name: str | None, threads: int, *, bf16: bool) -> LazyTarget:
-        return LazyTarget(name, threads, bf16=bf16)
+    def _new_target(self, name: str | None, threads: int, **precision: bool) -> LazyTarget:
+        return LazyTarget(name, threads, **precision)
+
+    @property
+    def fp16(self) -> bool:
+        """Whether layers compute in float16, which must be asked for and needs an Armv8.2 CPU."""
+        if self._package:
+            return "fullfp16" in self._package.instruction_set.features
+        wanted = self.engine == "native" and self._target.fp16
+        return wanted and self._target.resolved.options.float16
 
     def __getstate__(self) -> tuple[object, ...]:
         """Pickles the model, options and variables. Unpickling compiles for the CPU at hand."""
@@ -153,11 +162,16 @@ class Session:
 
 
 def _package_engine(
-    file: "CompiledFile", engine: str, target: str | None, threads: int, *, bf16: bool
+    file: "CompiledFile", engine: str, target: str | None, threads: int, *, bf16: bool, fp16: bool
 ) -> "PackageEngine":
     with importing():
         from roundel.runtime.packaged import PackageEngine
 
+    if fp16:
+        raise OptionError(
+            f"{file.name} is a compiled package, whose arithmetic is fixed",
+            remedy="leave out fp16 here, and give --fp16 to roundel compile",
+        )
     if engine != "native" or bf16:
         option = "bf16" if bf16 else "the reference engine"
         raise OptionError(

@@ -72,19 +72,25 @@ def assign_buffers(
     )
     allowed: dict[Tensor, Layouts] = defaultdict(lambda: Layouts.BORDERED)
     preferred: dict[Tensor, Layout] = {}
+    needs_float32: set[Tensor] = set()
     for group in groups:
-        for tensor in map(placement.storage_of, (*group.inputs, *group.outputs)):
+        touched = list(map(placement.storage_of, (*group.inputs, *group.outputs)))
+        for tensor in touched:
             allowed[tensor] = min(allowed[tensor], group.layouts)
+        layout = Layout()
         if group.main and group.rule and group.inputs and not target.options.minimize_ram:
             layout = preferred_input_layout(group.main, target, group.padding)
             first = placement.storage_of(group.inputs[0])
             preferred[first] = _merge_layouts(preferred.get(first, Layout()), layout)
+        # A layer that prefers float16 for its input takes it for its other tensors too.
+        if not layout.stored_half:
+            needs_float32.update(touched)
     fixed = set(map(placement.storage_of, (*graph.inputs, *graph.outputs)))
     for tensor, layout in preferred.items():
         if tensor not in fixed and tensor.data is None and 0 not in tensor.shape:
             unsigned = layout.stored_unsigned and allowed[tensor] >= Layouts.UNSIGNED
             border = layout.border if allowed[tensor] >= Layouts.BORDERED else Border()
-            placement.layouts[tensor] = Layout(unsigned, border)
+            placement.layouts[tensor] = Layout(unsigned, border, tensor not in needs_float32)
     return placement
 
 

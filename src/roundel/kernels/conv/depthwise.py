@@ -24,6 +24,7 @@ from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View, require_static
 from roundel.lang import F32, Index, Type, Value
 from roundel.lang.targets import Target
+from roundel.lang.types import F16
 
 #: The share of time that each further pixel of unrolled code must save.
 _CODE_PENALTY = 0.02
@@ -60,6 +61,8 @@ def depthwise(
     weights, element = operands.weights.transposed([1, 2, 3, 0]), None
     if in_vectors and bias and _accumulators_fit_floats(operands, bias):
         weights, bias, element = _as_floats(weights), _as_floats(bias), F32
+    if operands.in_float16:
+        weights, element = View.half_constant(weights), F16
     band_multiple = _ONE_ROW_TILE_BAND if target.isa.hoists_loads else rows
     window = window.banded(target, target.options.cache_bytes // 2, band_multiple, element)
     tile = (rows, columns), unrolled
@@ -190,7 +193,7 @@ class Depthwise(Windowed):
 
     def emit(self, builder: KernelBuilder) -> None:
         *_, width, channels = self.epilogue.output.shape
-        lanes = builder.isa.lanes
+        lanes = builder.isa.lanes_of(F16) if self.window.source.stored_half else builder.isa.lanes
         for band in self.bands(builder):
             for row, rows in builder.sweep(band.first, band.end, self.tile[0]):
                 for column, columns in builder.sweep(

@@ -81,7 +81,9 @@ def tile_side(op: Convolution, target: Target) -> int | None:
         return products(tiles, points) + transforms + _FIXED_COST
 
     best = min(TILE_SIDES, key=cost)
-    if cost(best) >= MAX_RELATIVE_COST * products(height * width, 9):
+    # Winograd stays in float32, where its rival may have twice the lanes.
+    direct = products(height * width, 9) / (2 if target.options.float16 else 1)
+    if cost(best) >= MAX_RELATIVE_COST * direct:
         return None
     return best if suits_winograd(op.plain_weights(known(op.weights))) else None
 

@@ -23,6 +23,7 @@ from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights
 from roundel.kernels.gemm.microkernels.base import Microkernel
 from roundel.kernels.gemm.microkernels.bfloat16 import Bfloat16Microkernel
 from roundel.kernels.gemm.microkernels.few_channels import SplitKMicrokernel
+from roundel.kernels.gemm.microkernels.float16 import float16_microkernel
 from roundel.kernels.gemm.microkernels.int4 import Int4Microkernel
 from roundel.kernels.gemm.microkernels.narrow_weights import (
     NarrowWeightsMicrokernel,
@@ -89,8 +90,8 @@ def conv_gemm(
     tile = Tile(1, 1, min(tile.channels, 4 * target.isa.lanes)) if small else tile
     band_multiple = _GATHERED_BAND_ROWS if tile.gathered > 1 else tile.rows
     widened = microkernel.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
-    in_bfloat16 = microkernel.input_type == U16
-    if widened or in_bfloat16 or isinstance(microkernel, NarrowWeightsMicrokernel):
+    in_16_bits = microkernel.input_type == U16 or operands.in_float16
+    if widened or in_16_bits or isinstance(microkernel, NarrowWeightsMicrokernel):
         element_bytes = 2
     elif microkernel.has_weight_offset:
         element_bytes = 1
@@ -182,6 +183,8 @@ def _divides_by_channels(
 def _choose_microkernel(
     target: Target, window: Window, operands: GemmOperands, *, packed: bool
 ) -> Microkernel:
+    if operands.in_float16:
+        return float16_microkernel(target.isa, size_hint(product(operands.weights.shape[-3:])))
     if operands.is_float and packed and target.options.strict and target.isa.flushes_subnormals:
         # The arithmetic is scalar anyway, and vector accumulators would have to be taken apart.
         return Microkernel(replace(target.isa, lanes=1, registers=_SCALAR_FLOAT_REGISTERS))

@@ -87,6 +87,8 @@ class GemmOperands:
     wide: bool = False
     #: Whether the model stores the weights in four bits.
     is_int4: bool = False
+    #: Whether float operands are rounded to float16, and multiplied and summed in it.
+    in_float16: bool = False
 
     @property
     def is_float(self) -> bool:

@@ -33,6 +33,8 @@ def packed_panels(
     dtype = DType.INT16 if widened else DType(operands.filter_type.name)
     if in_bfloat16 or isinstance(microkernel, NarrowWeightsMicrokernel):
         dtype = DType.UINT16
+    elif operands.in_float16:
+        dtype = DType.FLOAT16
     elif microkernel.has_weight_offset:
         dtype, offset = DType.INT8, byte_offset(operands.filters, microkernel.min_weight)
     per_group = require_static(operands.weights.shape[-4]) // groups

@@ -32,6 +32,7 @@ from roundel.lang import (
     select,
 )
 from roundel.lang.targets import Target
+from roundel.lang.types import F16
 from roundel.ops.core.shapes import Padding, WindowAxis
 
 _STAGED = {I8: DType.INT8, U8: DType.UINT8, I16: DType.INT16, U16: DType.UINT16, F32: DType.FLOAT32}
@@ -141,7 +142,7 @@ class Window:
         if whole or not isinstance(rows, int):
             rows = height if whole else dims.minimum(rows, height)
         shape = (self.row_axis.reach(rows), padded_width, image.shape[-1])
-        staged = replace(banded, staging=View.scratch(_STAGED[element], shape))
+        staged = replace(banded, staging=_staging(element, shape))
         fill = self.fill or staged.source.stored_constant(self.padding.fill + staged.stored_offset)
         return staged if self.padding.is_empty else replace(staged, fill=fill)
 
@@ -158,6 +159,7 @@ class Window:
         staging = View.scratch(
             self.staging.dtype, (self.row_axis.reach(rows), *self.staging.shape[1:])
         )
+        staging = replace(staging, stored_half=self.staging.stored_half)
         return replace(self, band_rows=rows, staging=staging)
 
     @property
@@ -253,6 +255,12 @@ class Window:
     def _fill(self, builder: KernelBuilder, pointer: Pointer, length: Dim) -> None:
         assert self.fill is not None
         copy_run(builder, pointer, builder.pointer(self.fill).load(), builder.size(length))
+
+
+def _staging(element: Type, shape: Shape) -> View:
+    if element == F16:
+        return View.scratch(DType.FLOAT16, shape).as_half()
+    return View.scratch(_STAGED[element], shape)
 
 
 def _with_extra(sizes: Shape, extra: Border) -> Shape:

@@ -89,6 +89,9 @@ class Windowed(Kernel):
         blocks: Sequence[ChannelBlock],
     ) -> list[Value]:
         """Loads each block's bias, or returns zeros if there is none."""
+        source = self.window.source
+        if bias is None and source.stored_half:
+            return [builder.constant(source.element.of(block.lanes), 0) for block in blocks]
         if bias is None:
             element = (
                 F32
@@ -97,7 +100,8 @@ class Windowed(Kernel):
             )
             return [builder.constant(element.of(block.lanes), 0) for block in blocks]
         first = builder.pointer(bias, [channel])
-        return [load_block(builder, bias, first + block.start, block) for block in blocks]
+        loaded = [load_block(builder, bias, first + block.start, block) for block in blocks]
+        return [vector.to(source.element) for vector in loaded] if source.stored_half else loaded
 
 
 def _prefetch_rows(

@@ -10,10 +10,12 @@ from roundel.lang.pointers import Pointer
 from roundel.lang.shuffles import concatenate
 from roundel.lang.syntax import Intrinsic
 from roundel.lang.targets.base import Isa
+from roundel.lang.targets.options import Target
 from roundel.lang.targets.registry import register_host
-from roundel.lang.types import F32, I8, I16, I32, U8, U16, Kind, Type
+from roundel.lang.types import F16, F32, I8, I16, I32, U8, U16, Kind, Type
 from roundel.lang.values import Operand, Value
 
+FLOAT16_FEATURE = "fullfp16"
 _C_KINDS = {Kind.INT: "int", Kind.UINT: "uint", Kind.FLOAT: "float"}
 _INT32X4, _INT16X8 = I32.of(4), I16.of(8)
 
@@ -85,10 +87,11 @@ class Neon(Isa):
         return bits.builder.intrinsic(intrinsic, F32.of(4), bits.to(U16))
 
     def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
-        if a.type != F32.of(4):
+        if a.type not in (F32.of(4), F16.of(8)):
             return super().extreme(a, b, greater=greater)
-        name = "max" if greater else "min"
-        return instruction(f"f{name}.v4f32", f"v{name}q_f32", a.type, *a.broadcast_with(b))
+        name, element = "max" if greater else "min", f"f{a.type.bits}"
+        names = f"f{name}.v{a.lanes}{element}", f"v{name}q_{element}"
+        return instruction(*names, a.type, *a.broadcast_with(b))
 
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         if x.lanes != self.lanes:
@@ -127,6 +130,14 @@ class Neon(Isa):
 
 def is_neon(isa: Isa) -> bool:
     return isinstance(isa, Neon)
+
+
+def with_float16(target: Target) -> Target:
+    """Enables float16 arithmetic, if the target is Armv8.2 or later. The CPU must then have it."""
+    if "dotprod" not in target.isa.features:
+        return target
+    isa = replace(target.isa, features=(*target.isa.features, FLOAT16_FEATURE))
+    return replace(target, isa=isa).with_options(float16=True)
 
 
 NEON = register_host(

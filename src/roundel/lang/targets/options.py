@@ -14,6 +14,8 @@ class CompileOptions:
     threads: int = 1
     #: Whether float matrix products use `Isa.bfloat_dot`.
     bfloat16: bool = False
+    #: Whether float layers with constant weights multiply and accumulate in float16.
+    float16: bool = False
     #: Whether float results must be the same bits on every target, as `reference.strict` has them.
     strict: bool = False
     #: Whether memory is scarce. Buffers are then dense, and no scratch is to exceed `cache_bytes`.
@@ -37,4 +39,4 @@ class Target:
         return Target(self.isa, replace(self.options, **changes))
 
     def with_strict_floats(self, strict: bool) -> "Target":
-        return self.with_options(strict=True, bfloat16=False) if strict else self
+        return self.with_options(strict=True, bfloat16=False, float16=False) if strict else self

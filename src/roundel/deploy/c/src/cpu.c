@@ -49,6 +49,7 @@ static const struct {
     {"neon", AT_HWCAP, 12},
 #else
     {"dotprod", AT_HWCAP, 20},
+    {"fullfp16", AT_HWCAP, 10},
     {"i8mm", AT_HWCAP2, 13},
 #endif
 };

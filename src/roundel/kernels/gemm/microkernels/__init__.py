@@ -14,6 +14,8 @@ neon-i8mm     SMMLA, or SDOT for one pixel   SMLAL by lane              FMLA by 
               or short runs
 WebAssembly   as int16                       i32x4.dot_i16x8_s          multiply and add, or FMA
 armv7-neon    VMULL, VMLAL and VPADAL        VMLAL by lane              VMLA by lane
+
+On request, floats are multiplied in `bfloat16` on x86, or in `float16` on Arm.
 """
 
 import importlib
