@@ -19,7 +19,7 @@ from roundel.kernels.gemm.matmul import matmul
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.nn.convolution import fully_connected_operands
-from roundel.kernels.lowering.registry import LoweringContext, always, lowers
+from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.recurrent.device_product import MAX_VECTOR_ROWS, vector_product
 from roundel.kernels.recurrent.shared_scales import shared_output_expression
 from roundel.ops.core.checks import known
@@ -78,7 +78,8 @@ def _packed_with_weights(op: FullyConnected) -> Hashable:
     )
 
 
-@lowers(SharedProduct, fuses_epilogue=always)
+# The epilogue already fills a small core's registers, so no other operator is fused into it.
+@lowers(SharedProduct)
 def shared_product(op: SharedProduct, context: LoweringContext) -> list[Kernel]:
     layer = op.anchor
     x, operands, make_epilogue, setup, _ = fully_connected_operands(layer, context)

@@ -5,6 +5,8 @@ flash than the weights. They are the weights' scales times one ratio, and are re
 they are needed. A byte for each channel holds its shift and makes its mantissa exact.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from roundel.ir import Array
@@ -15,31 +17,42 @@ from roundel.kernels.gemm.operands import GemmOperands, scaled_in_halves
 from roundel.kernels.view import View
 from roundel.lang import Value
 from roundel.lang.targets import Isa
-from roundel.ops.numerics.fixed_point import INT32_MAX, Multiplier, doubling_high_multiply
+from roundel.lang.targets.cortex_m import Dsp
+from roundel.ops.numerics.fixed_point import Multiplier, doubling_high_multiply
 
-#: A channel's byte has its right shift in this many bits, below a signed correction.
+#: A channel's byte has its right shift less one in this many bits, below a signed correction.
 _SHIFT_BITS = 5
 _SHIFT_MASK = (1 << _SHIFT_BITS) - 1
-#: Rounding the ratio up by this much keeps an estimate on its mantissa's side of a power of two.
-_RATIO_MARGIN = 1
+#: Smaller accumulators can be doubled.
+_SMALL = 2**30
+
+
+def _high_multiply(isa: Isa, small: Value, mantissa: Value) -> Value:
+    if isinstance(isa, Dsp):
+        return isa.small_high_multiply(small, mantissa, 0)
+    return isa.high_multiply(small, mantissa)
 
 
 @Formula
 def _mantissa(isa: Isa, code: Value, of_weights: Value, of_ratio: Value) -> Value:
-    estimate = isa.high_multiply(of_weights, of_ratio)
-    return (estimate << (1 - (estimate >> 30))) + (code >> _SHIFT_BITS)
+    """Normalizes the product of two mantissas, which is from 2**28 to 2**30, and corrects it."""
+    estimate = _high_multiply(isa, of_weights, of_ratio)
+    return (estimate << (2 - (estimate >> 29))) + (code >> _SHIFT_BITS)
 
 
 @Formula
-def _scaled(isa: Isa, x: Value, mantissa: Value, code: Value) -> Value:
-    return isa.rounding_shift(isa.high_multiply(x, mantissa), code & _SHIFT_MASK)
+def _to_int8(isa: Isa, x: Value, mantissa: Value, code: Value, addend: Value) -> Value:
+    """Shifts all bits but the last, which `addend` rounds as it adds twice the zero point."""
+    # Ties go away from zero, so a negative number loses one.
+    high = _high_multiply(isa, x, mantissa) + (x >> 31)
+    return ((high >> (code & _SHIFT_MASK)) + addend) >> 1
 
 
 @Formula
-def _scaled_to_int16(isa: Isa, x: Value, mantissa: Value, code: Value) -> Value:
-    """Follows `Int64Requantization`, whose shift is 15 more."""
+def _to_int16(isa: Isa, x: Value, mantissa: Value, code: Value) -> Value:
+    """Follows `Int64Requantization`, which rounds the mantissa to 15 bits."""
     short = isa.extreme(((mantissa >> 15) + 1) >> 1, 2**15 - 1, greater=False)
-    return scaled_in_halves.compute(isa, x, short, (code & _SHIFT_MASK) - 2)
+    return scaled_in_halves.compute(isa, x, short, (code & _SHIFT_MASK) - 1)
 
 
 @Formula
@@ -52,20 +65,23 @@ def _narrowest(values: Array) -> View:
     return parameters(np.int16 if np.abs(values).max() < 2**15 else np.int32, values)[0]
 
 
-def _encode(multiplier: Multiplier, scales: Array, ratio: float) -> tuple[View, ...] | None:
-    """Returns the operands of `_mantissa`, or None if some multiplier does not fit a byte."""
-    of_weights = Multiplier.of(scales).mantissa
-    of_ratio = np.minimum(Multiplier.of(ratio).mantissa + _RATIO_MARGIN, INT32_MAX)
+class _Rebuilt(NamedTuple):
+    mantissa: Expression
+    code: View
+
+
+def _rebuilt(multiplier: Multiplier, scales: Array, ratio: float) -> _Rebuilt | None:
+    """Returns None for a single multiplier, or if some channel's does not fit its byte."""
+    # A scale is a float32, so halving its mantissa loses nothing.
+    of_weights, of_ratio = Multiplier.of(scales).mantissa >> 1, Multiplier.of(ratio).mantissa
     estimate = doubling_high_multiply(of_weights, of_ratio)
-    correction = multiplier.mantissa - (estimate << (1 - (estimate >> 30)))
-    codes = (correction << _SHIFT_BITS) + multiplier.right_shift
-    if multiplier.exponent.max() > 0 or (codes.astype(np.int8) != codes).any():
+    correction = multiplier.mantissa - (estimate << (2 - (estimate >> 29)))
+    codes = (correction << _SHIFT_BITS) + multiplier.right_shift - 1
+    if scales.size == 1 or multiplier.exponent.max() >= 0 or (codes.astype(np.int8) != codes).any():
         return None
-    return (
-        *parameters(np.int8, codes),
-        *parameters(np.int32, of_weights),
-        *parameters(np.int32, of_ratio),
-    )
+    (code,) = parameters(np.int8, codes)
+    factors = *parameters(np.int32, of_weights), *parameters(np.int32, of_ratio)
+    return _Rebuilt(_mantissa(code, *factors), code)
 
 
 def shared_output_expression(
@@ -81,15 +97,13 @@ def shared_output_expression(
         sums = _centred(sums, _narrowest(operands.weight_sums), negated)
     bias = operands.bias.value if operands.bias else None
     total = sums if bias is None or not bias.any() else add(sums, _narrowest(bias))
-    encoded = _encode(operands.multiplier, scales, ratio) if scales.size > 1 else None
-    if not operands.wide:
-        if encoded is None:
-            return operands.output_expression(total)
-        scaled = _scaled(total, _mantissa(*encoded), encoded[0])
-        return bounded(
-            add(scaled, *parameters(np.int32, operands.output_zero_point)), operands.bounds
-        )
-    narrow = operands.narrow_output_expression(sums)
-    if narrow is None or encoded is None:
-        return narrow or operands.output_expression(sums)
-    return clamp(_scaled_to_int16(total, _mantissa(*encoded), encoded[0]), *operands.bounds)
+    rebuilt = _rebuilt(operands.multiplier, scales, ratio)
+    if operands.wide:
+        narrow = operands.narrow_output_expression(sums)
+        if narrow is None or rebuilt is None:
+            return narrow or operands.output_expression(sums)
+        return clamp(_to_int16(total, *rebuilt), *operands.bounds)
+    if rebuilt is None or np.abs(operands.accumulator_limits()).max() >= _SMALL:
+        return operands.output_expression(total)
+    (addend,) = parameters(np.int32, 2 * operands.output_zero_point + 1)
+    return bounded(_to_int8(total, *rebuilt, addend), operands.bounds)
