@@ -1,7 +1,5 @@
 """Defines the basic elementwise formulas from which expressions are built."""
 
-from math import inf
-
 import numpy as np
 
 from roundel import lang
@@ -60,8 +58,7 @@ def minimum(isa: Isa, a: Value, b: Operand) -> Value:
 @Formula
 def clamp(isa: Isa, x: Value, least: Operand, greatest: Operand) -> Value:
     """Limits x to a range. NaN passes through."""
-    x = x if least == -inf else isa.extreme(x, least, greater=True)
-    return x if greatest == inf else isa.extreme(x, greatest, greater=False)
+    return isa.clamp(x, least, greatest)
 
 
 @Formula

@@ -4,13 +4,14 @@ The table takes 1 KiB, where an entry for each input would crowd the weights out
 """
 
 from functools import cache
+from math import inf
 
 import numpy as np
 
 from roundel.kernels.arithmetic.formulas import add, multiply
 from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.expression import Expression, Formula, Table
-from roundel.lang import Value, maximum
+from roundel.lang import Value
 from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.numerics.int16_luts import logistic_table, table_position
@@ -36,8 +37,7 @@ def _odd_part(isa: Isa, position: Value, table: Table, bits: int, shift: int) ->
     sign = position >> 31
     size = (position ^ sign) - sign
     # A clamp on both sides is one instruction on a scalar Arm core.
-    knot = maximum(size >> bits, 0) if position.lanes == 1 else size >> bits
-    knot = isa.extreme(knot, 255, greater=False)
+    knot = isa.clamp(size >> bits, 0 if "dsp" in isa.features and size.lanes == 1 else -inf, 255)
     entry = isa.look_up(table.pointer(position.builder), knot)
     exact = ((entry & 0xFFFF) << bits) + (size & (1 << bits) - 1) * (entry >> 16)
     return (((exact + (1 << shift - 1)) >> shift) ^ sign) - sign

@@ -17,7 +17,7 @@ from roundel.kernels.gemm.operands import GemmOperands, scaled_in_halves
 from roundel.kernels.view import View
 from roundel.lang import Value
 from roundel.lang.targets import Isa
-from roundel.lang.targets.cortex_m import Dsp
+from roundel.lang.targets.dsp import Dsp
 from roundel.ops.numerics.fixed_point import Multiplier, doubling_high_multiply
 
 #: A channel's byte has its right shift less one in this many bits, below a signed correction.

@@ -6,6 +6,7 @@ Each primitive has a portable definition here, which a subclass overrides with a
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Any, ClassVar
 
 import numpy.typing as npt
@@ -149,6 +150,11 @@ class Isa:
             if isinstance(b, Value) and b.type.is_float
             else result
         )
+
+    def clamp(self, x: Value, least: Operand, greatest: Operand) -> Value:
+        """Limits x to a range, either end of which may be infinite. NaN passes through."""
+        x = x if least == -inf else self.extreme(x, least, greater=True)
+        return x if greatest == inf else self.extreme(x, greatest, greater=False)
 
     def floor_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
         """Returns x * factor + addend on full vectors, rounded once toward minus infinity."""

@@ -40,6 +40,15 @@ class Dsp(Microcontroller):
             return _scalar("smmlar", x << 1, mantissa, addend)
         return _scalar("smmulr", x << 1, mantissa) + addend
 
+    def clamp(self, x: Value, least: Operand, greatest: Operand) -> Value:
+        """Uses SSAT or USAT for a range of whole bits, which GCC often fails to do in a loop."""
+        if x.type == I32 and not isinstance(least, Value) and not isinstance(greatest, Value):
+            bits = next((n for n in range(1, 31) if greatest == 2**n - 1), None)
+            if bits and least in (0, -(2**bits)):
+                call = f"ssat({{0}}, {bits + 1})" if least else f"usat({{0}}, {bits})"
+                return x.builder.intrinsic(Intrinsic("", f"__builtin_arm_{call}", ""), I32, x)
+        return super().clamp(x, least, greatest)
+
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         x, mantissa = x.broadcast_with(mantissa)
         if x.lanes > 1:
