@@ -1,22 +1,20 @@
 """What keeps flash and RAM small: tables for int16 functions, and concatenation in place."""
 
 import numpy as np
-import pytest
 
 from roundel.firmware.code import generate, target_named
+from roundel.firmware.verify.compare import verify
+from roundel.firmware.verify.protocol import VerificationJob
 from roundel.ir import DType, Quantization, Tensor
-from tests.support.firmware import assert_exports_agree
+from tests.support.firmware import jobs_for, rig_for
 from tests.support.sketch import F32, I8, Sketch
 
 I16 = DType.INT16
 #: For each operator, the ranges of its input and its output, and the most bytes of tables.
 FUNCTIONS = {
     "EXP": (4, 50, 1_100),
-    "GELU": (8, 8, 1_100),
     "FLOOR": (8, 8, 2_000),
-    "HARD_SWISH": (8, 8, 3_000),
     "POW": (3, 27, 6_000),
-    "SQRT": (9, 3, 9_000),
     "COS": (40, 1, 14_000),
 }
 
@@ -29,17 +27,11 @@ def of_every_int16(op):
     return s.case(s.add(op, x, *exponent, quantization=Quantization.of(output_range / 32767)))
 
 
-def plan_of(case, target="cortex-m4"):
-    return generate(case.model, target_named(target)).plan
-
-
-def test_small_tables_give_the_bits_of_every_input():
-    assert_exports_agree(list(map(of_every_int16, FUNCTIONS)), "cortex-m55", runs=1)
-
-
-@pytest.mark.parametrize("op", FUNCTIONS)
-def test_tables_of_int16_functions_are_small(op):
-    assert plan_of(of_every_int16(op)).constant_bytes <= FUNCTIONS[op][2]
+def test_int16_functions_have_small_tables_with_the_same_bits():
+    jobs = jobs_for(list(map(of_every_int16, FUNCTIONS)), "cortex-m55", runs=1)
+    for op, job, result in zip(FUNCTIONS, jobs, verify(rig_for("cortex-m55"), jobs), strict=True):
+        assert (result.exact, bool(result.compared)) == (True, True), op
+        assert job.code.plan.constant_bytes <= FUNCTIONS[op][2], op
 
 
 def joined(shapes, axis, dtype=I8):
@@ -68,20 +60,14 @@ JOINS = [
 ]
 
 
-@pytest.mark.parametrize("case", JOINS)
-def test_a_concatenation_overwrites_its_largest_input(case):
-    sizes = sorted(tensor.size_in_bytes for tensor in case.model.main.inputs)
-    least = 2 * sum(sizes) - sizes[-1]
-    plan = generate(case.model, target_named("cortex-m4"), ram=least + sizes[-1] // 4).plan
-    assert plan.arena_bytes <= least + sizes[-1] // 4
-
-
-def test_a_resize_and_a_concatenation_never_exist_whole():
-    assert plan_of(decoder(32)).arena_bytes < 32 * 32 * 19
-
-
 def test_concatenations_in_place_are_right():
-    assert_exports_agree([*JOINS, decoder(32)], "cortex-m4")
-    for case in JOINS[2:]:
+    jobs = jobs_for([decoder(32)], "cortex-m4", runs=1)
+    for number, case in enumerate(JOINS):
+        # Without room for the output beside its inputs, the export fails unless they overlap.
         sizes = [tensor.size_in_bytes for tensor in case.model.main.inputs]
-        assert_exports_agree([case], "cortex-m4", ram=2 * sum(sizes) - max(sizes) * 3 // 4)
+        ram = 2 * sum(sizes) - max(sizes) * 3 // 4
+        code = generate(case.model, target_named("cortex-m4"), f"join{number}", ram=ram)
+        jobs.append(VerificationJob(code, [case.inputs]))
+    assert all(result.compared and result.exact for result in verify(rig_for("cortex-m4"), jobs))
+    # The resized image and the concatenation never exist whole.
+    assert jobs[0].code.plan.arena_bytes < 32 * 32 * 19

@@ -24,6 +24,7 @@ from roundel.lang.targets import Target
 
 #: The alignment that callers must give, as `malloc` does. More only makes wide vectors faster.
 ALIGNMENT = 8
+_MAX_CHANCE_BYTES, _MIN_SHARED_VALUES = 256, 16
 
 
 class Status(IntEnum):
@@ -185,7 +186,8 @@ class ExportPlan:
                     value = tensor.value
                     if value is None or tensor in constants:
                         continue
-                    key = tensor if self.has_blob else (value.dtype, value.tobytes())
+                    may_differ = self.has_blob and _may_be_equal_by_chance(value)
+                    key = tensor if may_differ else (value.dtype, value.tobytes())
                     if key not in equal:
                         name = namer(f"step{step}_{stem_of(parameter.name)}")
                         equal[key] = CConstant(name, value, tensor.name)
@@ -219,6 +221,11 @@ class ExportPlan:
         """The distinct constants that need a place in flash."""
         starts = (k.initial for k in self.state if self.has_blob or k.initial.value.size > 1)
         return list({c.name: c for c in (*self.constants.values(), *starts)}.values())
+
+
+def _may_be_equal_by_chance(constant: Array) -> bool:
+    """Large, varied constants are equal only because layers share them, as retrained ones will."""
+    return constant.nbytes <= _MAX_CHANCE_BYTES or len(np.unique(constant)) < _MIN_SHARED_VALUES
 
 
 def calls_in(tree: Sequence[Tree[Call | ShapeAction]]) -> Iterator[Call]:

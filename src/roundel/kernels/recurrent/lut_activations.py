@@ -8,10 +8,10 @@ from math import inf
 
 import numpy as np
 
-from roundel.kernels.arithmetic.formulas import add, multiply
+from roundel.kernels.arithmetic.formulas import multiply
 from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.expression import Expression, Formula, Table
-from roundel.lang import Value
+from roundel.lang import Value, maximum
 from roundel.lang.targets import Isa
 from roundel.lang.values import Operand
 from roundel.ops.numerics.int16_luts import logistic_table, table_position
@@ -29,18 +29,21 @@ def _table(last: int) -> Table:
 
 
 @Formula
-def _odd_part(isa: Isa, position: Value, table: Table, bits: int, shift: int) -> Value:
+def _interpolated(
+    isa: Isa, position: Value, table: Table, bits: int, shift: int, at_zero: int
+) -> Value:
     """Interpolates the logistic less one half, in Q0.(16 + bits), and rounds `shift` bits away.
 
-    Knots are 2**bits apart. The function is odd, so only magnitudes are looked up.
+    Knots are 2**bits apart. That function is odd, so only magnitudes are looked up. `at_zero` is
+    then added.
     """
     sign = position >> 31
-    size = (position ^ sign) - sign
+    size = maximum(position, -position) if position.lanes > 1 else (position ^ sign) - sign
     # A clamp on both sides is one instruction on a scalar Arm core.
     knot = isa.clamp(size >> bits, 0 if "dsp" in isa.features and size.lanes == 1 else -inf, 255)
     entry = isa.look_up(table.pointer(position.builder), knot)
     exact = ((entry & 0xFFFF) << bits) + (size & (1 << bits) - 1) * (entry >> 16)
-    return (((exact + (1 << shift - 1)) >> shift) ^ sign) - sign
+    return ((exact ^ sign) + ((2 * at_zero + 1) << shift - 1)) >> shift
 
 
 @Formula
@@ -56,8 +59,8 @@ def _table_position(x: Expression, scale: float, bits: int) -> Expression:
 
 
 def logistic(x: Expression, scale: float = 2.0**-12) -> Expression:
-    return add(_odd_part(_table_position(x, scale, 9), _table(2**16 - 2), 9, 10), 2**14)
+    return _interpolated(_table_position(x, scale, 9), _table(2**16 - 2), 9, 10, 2**14)
 
 
 def tanh(x: Expression, scale: float) -> Expression:
-    return _odd_part(_table_position(x, scale, 8), _table(2**16 - 1), 8, 8)
+    return _interpolated(_table_position(x, scale, 8), _table(2**16 - 1), 8, 8, 0)
