@@ -19,8 +19,8 @@ PEERS = {"onnxruntime": "onnxruntime", "OpenVINO": "openvino", "LiteRT": "litert
 class Network(NamedTuple):
     title: str
     is_transformer: bool = False
-    #: `dynamic` is int8 too, with a scale for each token that is found as the model runs.
-    to: str = "int8"
+    #: With none, `quantize` chooses: mostly int8 with a scale for each token, found at run time.
+    to: str | None = "int8"
 
 
 NETWORKS = {
@@ -32,15 +32,15 @@ NETWORKS = {
     "regnet_y_400mf": Network("RegNetY-400MF"),
     "resnet18_trained": Network("ResNet-18"),
     "resnet50_trained": Network("ResNet-50"),
-    "convnext_tiny_trained": Network("ConvNeXt-T", to="dynamic"),
+    "convnext_tiny_trained": Network("ConvNeXt-T", to=None),
     "yolov8_head": Network("YOLOv8n"),
-    "ppocr_rec": Network("PP-OCRv4's recognizer", to="dynamic"),
-    "deit_tiny": Network("DeiT-Ti", True, "dynamic"),
-    "swin_t": Network("Swin-T", True, "dynamic"),
-    "dinov2_small": Network("DINOv2-S", True, "dynamic"),
-    "minilm": Network("MiniLM", True, "dynamic"),
-    "distilbert": Network("DistilBERT", True, "dynamic"),
-    "whisper_encoder": Network("Whisper-tiny's encoder", True, "dynamic"),
+    "ppocr_rec": Network("PP-OCRv4's recognizer", to=None),
+    "deit_tiny": Network("DeiT-Ti", True, None),
+    "swin_t": Network("Swin-T", True, None),
+    "dinov2_small": Network("DINOv2-S", True, None),
+    "minilm": Network("MiniLM", True, None),
+    "distilbert": Network("DistilBERT", True, None),
+    "whisper_encoder": Network("Whisper-tiny's encoder", True, None),
 }
 
 

@@ -5,8 +5,7 @@ import pytest
 
 from roundel.compiler.pipeline import compile_declared
 from roundel.ir import DType, Quantization, Symbol, Tensor
-from roundel.kernels.arithmetic import transcendental
-from roundel.kernels.arithmetic.coarse_gelu import coarse_gelu
+from roundel.kernels.arithmetic import fitted_activations
 from roundel.lang.targets import TARGETS
 from roundel.ops.core.linking import link
 from roundel.ops.core.value import int32s
@@ -157,8 +156,7 @@ def test_ties_zeros_infinities_and_nans_round_as_in_the_reference(asymmetric):
 
 @pytest.mark.parametrize("approximate", [False, True])
 def test_coarse_gelu_is_near_the_exact_one(approximate, monkeypatch):
-    name = "gelu_by_tanh" if approximate else "gelu"
-    monkeypatch.setattr(transcendental, name, lambda x: coarse_gelu(x, approximate))
+    monkeypatch.setattr(fitted_activations, "gelu", fitted_activations.coarse_gelu)
     s = Sketch(dtype=F32)
     x = np.float32([np.inf, np.nan, 1e-20, 1e30, -1e30, *np.linspace(-20, 20, 4000)])
     model, _ = s.case(s.add("GELU", s.given(x), approximate=approximate))

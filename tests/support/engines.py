@@ -40,6 +40,9 @@ if {"avx512vnni", "avx512vl"} <= features() and "avxvnni" not in features():
         replace(TARGETS["avx2-vnni"].isa, name="avx2-vnni-evex", **_needed)
     )
 HOST_TARGETS = [target.isa.name for target in available_targets()]
+if "avx512-zen5" in HOST_TARGETS:
+    # It has the same kernels, and one more.
+    HOST_TARGETS.remove("avx512-vnni")
 FLOAT_TOLERANCE = 1e-4
 
 

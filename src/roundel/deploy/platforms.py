@@ -69,7 +69,7 @@ def _targets(*names: str) -> tuple[Target, ...]:
     return tuple(TARGETS[name] for name in names)
 
 
-_X86 = _targets("avx512-vnni", "avx512", "avx2-vnni", "avx2", "portable")
+_X86 = _targets("avx512-zen5", "avx512-vnni", "avx512", "avx2-vnni", "avx2", "portable")
 _ARM = _targets("neon-i8mm", "neon-dot", "neon")
 _ARMV7_SYSTEMS = {"hard": "arm-linux-gnueabihf.2.17", "softfp": "arm-linux-gnueabi.2.17"}
 _WASM = Target(RELAXED_SIMD), Target(SIMD128)

@@ -66,6 +66,13 @@ class Table:
 Expression: TypeAlias = Apply | View | Result | Table | float | bytes
 
 
+def with_result(expression: Expression, result: Expression) -> Expression:
+    """Returns the expression with `result` in place of the kernel's own."""
+    if isinstance(expression, Apply):
+        return expression.formula(*(with_result(part, result) for part in expression.arguments))
+    return result if expression is RESULT else expression
+
+
 def compute(expression: Expression, isa: Isa, leaf: Callable[[View | Result], Value]) -> Value:
     return compute_all([expression], isa, leaf)[0]
 

@@ -138,6 +138,8 @@ class View:
         if not whole.flags.c_contiguous and self._is_all_of(whole):
             # Flattening a strided constant would copy it.
             return whole.reshape(shape_hint(self.shape))
+        if not whole.flags.c_contiguous and (columns := self._columns_of(whole)) is not None:
+            return whole[:, columns].reshape(shape_hint(self.shape))
         flat = whole.reshape(-1).view(self.dtype.numpy)
         steps = [size_hint(stride) * flat.itemsize for stride in self.strides]
         # A dynamic length that a constant was broadcast to has a stride of 0, so any will do.
@@ -155,6 +157,15 @@ class View:
         (merged,) = merge_axes([self])
         run = merged.shape, merged.strides, self.offset, self.dtype.numpy
         return run == ((whole.size,), (1,), 0, whole.dtype)
+
+    def _columns_of(self, whole: Array) -> slice | None:
+        """Returns which columns of a matrix this views, if it views all their rows."""
+        (merged,), first = merge_axes([self]), size_hint(self.offset)
+        if whole.ndim != 2 or whole.dtype != self.dtype.numpy or merged.rank != 2:
+            return None
+        end = first + size_hint(merged.shape[1])
+        has_all_rows = (merged.shape[0], *merged.strides) == (*whole.shape, 1)
+        return slice(first, end) if has_all_rows and end <= whole.shape[1] else None
 
     def parts(self) -> View:
         """Views complex numbers as floats, with a last axis for the real and imaginary parts."""

@@ -14,6 +14,7 @@ from roundel.compiler.patterns.int8_cache import fuse_int8_cache_update
 from roundel.compiler.patterns.lookup_table import FusedLookupTable
 from roundel.compiler.patterns.operator_graph import OperatorGraph
 from roundel.compiler.patterns.shared_weights import share_weights
+from roundel.compiler.patterns.silu import Silu
 from roundel.compiler.patterns.tied_embedding import fuse_tied_embedding
 from roundel.compiler.patterns.token_quantization import fuse_token_quantization
 from roundel.compiler.patterns.value_range import ValueRange
@@ -45,6 +46,9 @@ def with_fused_patterns(graph: Graph, target: Target = TARGETS["portable"]) -> S
     for op in () if graph.strict else dataflow.operators:
         if dataflow.is_available(op):
             fuse_token_quantization(op, dataflow, target)
+    for op in () if graph.strict else dataflow.operators:
+        if dataflow.is_available(op):
+            Silu.fuse_at(op, dataflow)
     if target.options.minimize_ram:
         share_weights(dataflow)
     # From the end, so that each table covers as many operators as it can.

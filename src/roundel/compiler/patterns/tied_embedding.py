@@ -41,7 +41,10 @@ class TiedProjection(FusedOp):
     def actions(self, context: LoweringContext) -> Sequence[Action]:
         if not self._actions:
             store = partial(Epilogue.of, context.view(self.layer.output))
-            self._actions = lower_operator(self.layer, replace(context, epilogue=store))
+            # The lookups need the weights as they are, and Winograd's inner product scales them.
+            isa = replace(context.target.isa, has_separate_adders=False)
+            plain = replace(context, target=replace(context.target, isa=isa), epilogue=store)
+            self._actions = lower_operator(self.layer, plain)
         return self._actions
 
 
@@ -93,8 +96,8 @@ def tied_projection(op: TiedProjection, context: LoweringContext) -> Sequence[Ac
 
 @lowers(TiedGather)
 def tied_gather(op: TiedGather, context: LoweringContext) -> Sequence[Action]:
-    gather, gemm = op.gather, op.projection.actions(context)[-1]
-    if not isinstance(gemm, ConvGemm) or not GatherFromPanels.can_read(gemm):
+    gather, (gemm, *others) = op.gather, op.projection.actions(context)
+    if others or not isinstance(gemm, ConvGemm) or not GatherFromPanels.can_read(gemm):
         return lower_operator(gather, context)
     count, (rows, depth) = gather.indices.size, gather.params.shape
     tuples = context.view(gather.indices).reshaped([count, 1])

@@ -18,7 +18,7 @@ from roundel.compiler.patterns.token_inputs import (
 )
 from roundel.ir import Dim, DType, Tensor
 from roundel.ir.dims import product
-from roundel.kernels.arithmetic.coarse_gelu import coarse_gelu
+from roundel.kernels.arithmetic.fitted_activations import coarse_gelu
 from roundel.kernels.arithmetic.formulas import add, multiply, rsqrt, square
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression

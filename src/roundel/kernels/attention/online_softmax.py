@@ -4,45 +4,29 @@ Each block of keys is exponentiated against its own maximum, and then merged int
 A block's partial result is thus the same whichever thread computes it.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
 from roundel.ir import DType, Shape
+from roundel.kernels.arithmetic.fitted_exp2 import LEAST_EXPONENT, LOG2_E, exp2
 from roundel.kernels.attention.blocks import QueryBlock, round_up
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View, require_static
-from roundel.lang import F32, I32, Index, Value, maximum, select
-from roundel.lang.libm.exponential import polynomial
-from roundel.lang.libm.float_bits import ROUNDER
+from roundel.lang import Index, Value, maximum, select
 from roundel.lang.shuffles import reduce_each
 from roundel.lang.types import lanes_for
 
-_EXPONENT_BIAS = 127
 #: Stands for the maximum of scores that are all -inf, so that subtracting it gives no NaN.
 LEAST_FLOAT = float(np.finfo(np.float32).min)
 #: The degrees at which `exp_of_difference` is within 2e-7 and 2e-4 of the exponential.
 PRECISE, ROUGH = 5, 3
 
 
-@cache
-def _exp2_fit(degree: int) -> list[float]:
-    """Fits 2**x from -1/2 to 1/2 by a polynomial that is exactly 1 at 0."""
-    nodes = np.polynomial.chebyshev.chebpts1(4 * degree) / 2
-    powers = nodes[:, np.newaxis] ** np.arange(1, degree + 1)
-    fit, *_ = np.linalg.lstsq(powers * 2 ** -nodes[:, np.newaxis], 1 - 2**-nodes)
-    return [1.0, *(float(np.float32(term)) for term in fit)]
-
-
 def exp_of_difference(difference: Value, beta: float, degree: int) -> Value:
-    """Returns e**(beta * difference) for a difference up to 0. Below 2**-127 it is exactly 0."""
-    exponent = maximum(difference * (beta * math.log2(math.e)), -float(_EXPONENT_BIAS))
-    shifted = exponent + (ROUNDER + _EXPONENT_BIAS)
-    fraction = exponent - (shifted - (ROUNDER + _EXPONENT_BIAS))
-    return polynomial(fraction, _exp2_fit(degree)) * (shifted.bitcast(I32) << 23).bitcast(F32)
+    """Returns e**(beta * difference) for a difference up to 0. Below 2**-125.5 it is exactly 0."""
+    return exp2(maximum(difference * (beta * LOG2_E), LEAST_EXPONENT), degree)
 
 
 def query_vectors(

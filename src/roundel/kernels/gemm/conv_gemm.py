@@ -73,6 +73,13 @@ class Panel(NamedTuple):
     #: Other than 1 only where a block is one channel.
     channel_stride: int = 1
 
+    def prefetch(self, lines: int) -> None:
+        """Prefetches the next cache lines of the panel that follows."""
+        if cursor := self.prefetch_cursor:
+            for _ in range(lines):
+                self.first.prefetch(cursor.distance.value)
+                cursor.distance.value += cursor.stride
+
 
 @dataclass(frozen=True)
 class PackedWeights:
@@ -153,14 +160,12 @@ class ConvGemm(Windowed):
         return rows + rows % height * (single / whole - 1)
 
     def emit(self, builder: KernelBuilder) -> None:
-        window, microkernel = self.window, self.microkernel
+        microkernel = self.microkernel
         per_group = builder.size(self.epilogue.output.shape[-1]) // self.groups
         groups: tuple[Index, Index] = 0, self.groups
         if self.by_channels and self.groups > 1:
             groups = builder.start, builder.stop
-        every_row = 0, builder.size(window.rows)
-        bands = window.bands(builder, every_row) if self.by_channels else self.bands(builder)
-        for band in bands:
+        for band in self._bands(builder):
             tiles = self._tiles_in(builder, band)
             with builder.loop(*groups) as group:
                 for in_group, count in self._panels(builder, per_group):
@@ -175,6 +180,16 @@ class ConvGemm(Windowed):
                         self._emit_tiles(builder, band, panel, group, channel)
                     if self.tile.gathered:
                         self._emit_gathered_tiles(builder, band, panel, group, channel)
+
+    def _bands(self, builder: KernelBuilder) -> Iterator[Band]:
+        if self.by_channels:
+            return self.window.bands(builder, (0, builder.size(self.window.rows)))
+        return self.bands(builder)
+
+    def _pixel_offset(self, row: int, column: int) -> Dim:
+        """Returns the offset between the inputs of two outputs that lie this far apart."""
+        window = self.window
+        return window.offset(row * window.row_axis.stride, column * window.column_axis.stride)
 
     def _tiled_width(self, builder: KernelBuilder) -> Index:
         """Returns the columns that rectangular tiles cover. Gathered tiles take the others."""
@@ -228,13 +243,11 @@ class ConvGemm(Windowed):
         self, builder: KernelBuilder, band: Band, panel: Panel, group: Index, channel: Index
     ) -> None:
         """Emits the loops over a band's rectangular tiles, whose pixels have fixed offsets."""
-        tile, window = self.tile, self.window
-        strides = window.row_axis.stride, window.column_axis.stride
-        heights = tile.heights(self.epilogue.output.shape[-3])
+        heights = self.tile.heights(self.epilogue.output.shape[-3])
         for row, rows in builder.sweep(band.first, band.end, *heights):
             for column, columns in self._columns(builder):
                 pixels = list(itertools.product(range(rows), range(columns)))
-                offsets = [window.offset(y * strides[0], x * strides[1]) for y, x in pixels]
+                offsets = [self._pixel_offset(*pixel) for pixel in pixels]
                 origin = row, column, channel
                 by_pixel = self._accumulate(builder, band, panel, group, origin, offsets)
                 vectors = [
@@ -260,8 +273,8 @@ class ConvGemm(Windowed):
         left, width = self._tiled_width(builder), builder.size(window.outputs[1])
         zero = builder.index(0)
         cursor = PixelCursor(builder, band.first, left, width)
-        row_step = builder.size(window.offset(window.row_axis.stride, 0))
-        column_step = builder.size(window.offset(0, window.column_axis.stride))
+        row_step = builder.size(self._pixel_offset(1, 0))
+        column_step = builder.size(self._pixel_offset(0, 1))
         with builder.loop(0, (band.end - band.first) * (width - left), size):
             pixels = [cursor.take() for _ in range(size)]
             # Pixels past the end of the band read its first, and are not stored. The select also
@@ -308,11 +321,8 @@ class ConvGemm(Windowed):
         # On NEON one pixel's loads leave no slots for prefetches, and the CPU follows one stream.
         has_slots = len(pixels) > 1 or not builder.isa.has_lane_multiply
         for inputs, available, weights in self._k_steps(builder, corner, panel, len(pixels)):
-            prefetch_cursor = panel.prefetch_cursor
-            if packed and has_slots and prefetch_cursor:
-                for _ in range(ceil_div(packed.prefetches * len(weights), microkernel.span)):
-                    panel.first.prefetch(prefetch_cursor.distance.value)
-                    prefetch_cursor.distance.value += prefetch_cursor.stride
+            if packed and has_slots:
+                panel.prefetch(ceil_div(packed.prefetches * len(weights), microkernel.span))
             pixel_inputs = [inputs + offset for offset in offsets]
             microkernel.emit_steps(
                 accumulators,

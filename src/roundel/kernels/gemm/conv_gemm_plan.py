@@ -7,7 +7,6 @@ import numpy as np
 
 from roundel.ir import Dim
 from roundel.ir.dims import (
-    ceil_div,
     divide_exactly,
     evaluate,
     free_symbols,
@@ -19,7 +18,15 @@ from roundel.ir.mapping import drop_pages
 from roundel.kernels.copy import dense_copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
+from roundel.kernels.gemm.blocking import (
+    LARGE_MATRIX_BYTES,
+    divides_by_channels,
+    prefetch_lines,
+    with_every_height,
+)
 from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights
+from roundel.kernels.gemm.inner_product_plan import inner_product_gemm
+from roundel.kernels.gemm.k_blocking import Product, k_blocks
 from roundel.kernels.gemm.microkernels.base import Microkernel
 from roundel.kernels.gemm.microkernels.bfloat16 import Bfloat16Microkernel
 from roundel.kernels.gemm.microkernels.few_channels import SplitKMicrokernel
@@ -39,7 +46,7 @@ from roundel.kernels.gemm.packing import packed_panels
 from roundel.kernels.gemm.tiling import LIKELY_DIMS, Tile, choose_tile, max_tile_pixels
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.view import CACHE_LINE, View, merge_axes, require_static
+from roundel.kernels.view import View, merge_axes, require_static
 from roundel.lang import I32, U16
 from roundel.lang.targets import Isa, Target
 
@@ -47,12 +54,6 @@ from roundel.lang.targets import Isa, Target
 _FEW_PIXELS = 4
 #: The cost of one pairwise sum of an accumulator's lanes, counted in K steps.
 _LANE_SUM_STEPS = 2.5
-#: Weights up to this many times the L1 cache may still be in L2 from the last run.
-_CACHED_WEIGHTS = 16
-#: A model with matrices of this size is unlikely to stay in the L2 cache.
-_LARGE_MATRIX_BYTES = 256 << 10
-#: A band's last gathered tile is partly idle, so bands have a multiple of this many rows.
-_GATHERED_BAND_ROWS = 3
 #: Of the 32 that Arm's scalar float unit has, so many leave the scheduler some to spare.
 _SCALAR_FLOAT_REGISTERS = 24
 
@@ -72,6 +73,13 @@ def conv_gemm(
     is the rows per call, if there are only a few. A `small` kernel is compact but slow, for a
     fallback that rarely runs.
     """
+    whole = Product(window, operands, make_epilogue)
+    blocks = [whole] if small else k_blocks(target, whole)
+    return [kernel for block in blocks for kernel in _plan(target, block, band, small=small)]
+
+
+def _plan(target: Target, block: Product, band: int | None, *, small: bool) -> list[Kernel]:
+    window, operands, make_epilogue = block
     *_, channels, _, _, depth = operands.weights.shape
     groups = require_static(divide_exactly(window.image.shape[-1], depth) or 1)
     per_group = channels if groups == 1 else require_static(channels) // groups
@@ -81,6 +89,10 @@ def conv_gemm(
         microkernel = _with_split_k(target, microkernel, window, depth, require_static(per_group))
         microkernel = _with_narrow_weights(target, microkernel, window, operands)
     k_loop = _plan_k_loop(window, depth, microkernel)
+    is_plain = type(microkernel) is Microkernel and window.image.strides[-1] == 1
+    may_pair = packed and is_plain and operands.is_float and groups == 1
+    if may_pair and (paired := inner_product_gemm(target, window, k_loop, operands, make_epilogue)):
+        return [paired]
     height, width = window.outputs_for(target.options.threads)
     pixels = max_tile_pixels(target, _pixel_bytes(window, microkernel))
     steps = size_hint(k_loop.steps)
@@ -88,7 +100,6 @@ def conv_gemm(
         microkernel, band or height, width, per_group, steps, operands.is_float, pixels
     )
     tile = Tile(1, 1, min(tile.channels, 4 * target.isa.lanes)) if small else tile
-    band_multiple = _GATHERED_BAND_ROWS if tile.gathered > 1 else tile.rows
     widened = microkernel.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
     in_16_bits = microkernel.input_type == U16 or operands.in_float16
     if widened or in_16_bits or isinstance(microkernel, NarrowWeightsMicrokernel):
@@ -98,17 +109,15 @@ def conv_gemm(
     else:
         element_bytes = operands.filter_type.itemsize if packed else operands.weights.element.bytes
     weight_bytes = size_hint(channels * k_loop.steps) * k_loop.depth * element_bytes
-    is_sequence = width == groups == 1 and not isinstance(height, int) and size_hint(height) > 1
-    is_sequence = is_sequence and k_loop.rows == 1
-    if is_sequence and packed and operands.is_float and weight_bytes >= _LARGE_MATRIX_BYTES:
-        tile = tile._replace(has_every_height=True)
+    if packed and operands.is_float and groups == 1:
+        tile = with_every_height(tile, window, weight_bytes)
     band_bytes = half_cache = target.options.cache_bytes // 2
     if not target.options.minimize_ram:
         # Small weights stay cached anyway. Large ones are fetched again for each band, so they get
         # larger bands. Each group reads only its own part of a band.
         group_bytes = min(weight_bytes // groups, 8 * target.options.cache_bytes)
         band_bytes = max(half_cache, group_bytes) * groups
-    window = window.banded(target, band_bytes, band_multiple, microkernel.input_type)
+    window = window.banded(target, band_bytes, tile.band_multiple, microkernel.input_type)
 
     if not packed:
         matrices, copies = channels_last(operands.weights, target.isa)
@@ -126,10 +135,7 @@ def conv_gemm(
     view = packed_panels(microkernel, operands, k_loop, groups, tile.channels, widened=widened)
     span_bytes = microkernel.span * k_loop.depth * view.element.bytes
     window = replace(window, band_rows=band or window.band_rows)
-    is_in_dram = weight_bytes > _CACHED_WEIGHTS * target.options.cache_bytes
-    lines = 0
-    if target.isa.lanes > 1 and not target.options.minimize_ram and weight_bytes > half_cache:
-        lines = _prefetch_lines(window, tile, tile.channels * span_bytes, is_in_dram=is_in_dram)
+    lines = prefetch_lines(target, window, tile, span_bytes, weight_bytes)
     weights = PackedWeights(
         view,
         require_static(k_loop.steps) * k_loop.depth // microkernel.weights_per_element,
@@ -139,9 +145,7 @@ def conv_gemm(
     )
     bias, expression = operands.fold_zero_points(target, window.stored_offset)
     grain = tile.channels if groups == 1 else require_static(per_group)
-    by_channels = _divides_by_channels(
-        target, window, grain, require_static(channels), weight_bytes
-    )
+    by_channels = divides_by_channels(target, window, grain, require_static(channels), weight_bytes)
     epilogue = make_epilogue(expression)
     return [
         ConvGemm(window, epilogue, k_loop, microkernel, tile, groups, weights, bias, by_channels)
@@ -155,29 +159,6 @@ def _pixel_bytes(window: Window, microkernel: Microkernel) -> Dim:
     )
     element = microkernel.input_type or window.image.element
     return window.image.strides[axis] * window_axis.stride * element.bytes
-
-
-def _divides_by_channels(
-    target: Target, window: Window, grain: int, channels: int, weight_bytes: int
-) -> bool:
-    """Checks whether threads should split the output channels and not the image rows.
-
-    Threads that split the rows find their inputs in their own caches, but each reads all weights.
-    """
-
-    def slowest_share(length: int, piece: int) -> float:
-        return min(ceil_div(length, piece * target.options.threads) * piece / length, 1)
-
-    if target.options.threads == 1 or channels <= grain:
-        return False
-    if not isinstance(window.rows, int):
-        # A 1-D convolution has only one row for each signal.
-        is_one_row = window.outputs[0] == 1 != window.outputs[1] and size_hint(window.rows) == 1
-        return is_one_row or weight_bytes > 4 * target.options.cache_bytes
-    by_rows = slowest_share(max(window.rows, 1), 1)
-    by_channels = slowest_share(channels, grain)
-    is_heavy = weight_bytes > 16 * max(window.image.size_in_bytes, target.options.cache_bytes)
-    return by_channels * (0.9 if is_heavy else 1.2) < by_rows
 
 
 def _choose_microkernel(
@@ -220,7 +201,7 @@ def _with_narrow_weights(
     """Stores a large matrix in 16 bits, if it may meet only a few rows and that is exact."""
     is_plain = type(microkernel) is Microkernel and operands.is_float and target.isa.lanes >= 8
     size = 4 * size_hint(product(operands.weights.shape[-4:]))
-    if not is_plain or window.outputs[1] != 1 or size < _LARGE_MATRIX_BYTES:
+    if not is_plain or window.outputs[1] != 1 or size < LARGE_MATRIX_BYTES:
         return microkernel
     if evaluate(window.rows, dict.fromkeys(free_symbols([window.rows]), 1)) > _FEW_PIXELS:
         return microkernel
@@ -272,19 +253,6 @@ def _plan_k_loop(window: Window, channels: Dim, microkernel: Microkernel) -> KLo
     if column_axis.taps == 1 or column_stride * column_axis.dilation == channels * channel_stride:
         return KLoop(row_axis.taps, 1, column_axis.taps * channels, microkernel.depth)
     return KLoop(row_axis.taps, column_axis.taps, channels, microkernel.depth)
-
-
-def _prefetch_lines(window: Window, tile: Tile, step_bytes: int, *, is_in_dram: bool) -> int:
-    """Returns the cache lines to prefetch per span, so that the next panel arrives just in time."""
-    height, width = window.outputs
-    if not isinstance(width, int):
-        pixels = min(size_hint(window.band_rows or height), size_hint(height)) * size_hint(width)
-        return ceil_div(step_bytes, max(pixels // (tile.columns or tile.gathered), 1) * CACHE_LINE)
-    rows = height if isinstance(height, int) else min(LIKELY_DIMS)
-    tiles = ceil_div(min(size_hint(window.band_rows or rows), rows), tile.rows)
-    tiles *= ceil_div(require_static(width), tile.columns)
-    is_worth_it = tiles > 1 or is_in_dram or not isinstance(height, int)
-    return ceil_div(step_bytes, max(tiles, 1) * CACHE_LINE) if is_worth_it else 0
 
 
 def channels_last(weights: View, isa: Isa) -> tuple[View, list[Kernel]]:

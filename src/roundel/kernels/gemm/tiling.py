@@ -35,6 +35,10 @@ _MIN_GATHERED_PIXELS = 4
 _GATHER_CYCLES = 8
 #: A typical number of rows in a band, each of which ends in a gathered tile that is partly idle.
 _LIKELY_BAND_ROWS = 4
+#: A band's last gathered tile is partly idle, so bands have a multiple of this many rows.
+_GATHERED_BAND_ROWS = 3
+#: Single rows wait on latency, which in a K loop this long costs more than another tile's code.
+_LONG_K_LOOP = 128
 
 
 class Tile(NamedTuple):
@@ -47,12 +51,21 @@ class Tile(NamedTuple):
     gathered: int = 0
     #: Whether each number of leftover rows has a tile, so that they pass over the weights once.
     has_every_height: bool = False
+    #: Whether the rows that a static height leaves over have a tile.
+    has_remainder: bool = False
+
+    @property
+    def band_multiple(self) -> int:
+        """What the rows of a band should be a multiple of."""
+        return _GATHERED_BAND_ROWS if self.gathered > 1 else self.rows
 
     def heights(self, whole: Dim) -> tuple[int, ...]:
         """Returns the tile heights to try before single rows. A dynamic height gets a second."""
         if self.has_every_height:
             return tuple(range(self.rows, 0, -1))
-        return (self.rows,) if isinstance(whole, int) else (self.rows, ceil_div(self.rows, 3))
+        if isinstance(whole, int):
+            return (self.rows, max(whole % self.rows, 1)) if self.has_remainder else (self.rows,)
+        return self.rows, ceil_div(self.rows, 3)
 
 
 def _parts(length: int, size: int) -> list[tuple[int, int]]:
@@ -147,7 +160,7 @@ def choose_tile(
             candidates_for_any_width, key=lambda t: (t.gathered < _MIN_GATHERED_PIXELS, cost(t))
         )
     candidates = (
-        Tile(rows, columns, blocks * lanes)
+        Tile(rows, columns, blocks * lanes, has_remainder=steps >= _LONG_K_LOOP)
         for blocks in block_counts
         for columns in range(1, min(total_columns, pixels) + 1)
         for rows in range(1, min(max(likely_sizes(height)), pixels // columns) + 1)

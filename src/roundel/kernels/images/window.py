@@ -129,14 +129,16 @@ class Window:
             )
         # A band that is a little too large costs less than one more band, where sizes are unknown.
         count = fitting // multiple if isinstance(fitting, int) else ceil_div(fitting, multiple)
-        rows = dims.maximum(count, 1) * multiple
-        height = self.outputs[0]
-        whole = isinstance(height, int) and dims.always_at_most(
-            height, dims.maximum(rows, multiple)
-        )
+        return self.with_band_rows(dims.maximum(count, 1) * multiple, element, multiple)
+
+    def with_band_rows(self, rows: Dim, element: Type | None, least: int = 1) -> Window:
+        """Blocks rows into bands of `rows`, at `least` so many, staged as `element` if given."""
+        image, height = self.image, self.outputs[0]
+        element = element or image.element
+        whole = isinstance(height, int) and dims.always_at_most(height, dims.maximum(rows, least))
         padding = self.padding._replace(fill=0)
         banded = replace(self, band_rows=None if whole else rows, padding=padding, fill=None)
-        if in_place:
+        if image.border.covers(self.padding) and element == image.element:
             return banded
         padded_width = self.padding.left + image.shape[-2] + self.padding.right
         if whole or not isinstance(rows, int):

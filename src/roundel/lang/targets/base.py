@@ -65,6 +65,8 @@ class Isa:
     translates_bytes: bool = False
     #: The bits of an index that `pick` reads.
     pick_bits: int = 4
+    #: Whether float additions run on units of their own, while both FMA units are busy too.
+    has_separate_adders: bool = False
     #: Whether `floor_muladd` exists.
     has_fma_round_down: bool = False
     #: Whether vector instructions take subnormal floats for zero.

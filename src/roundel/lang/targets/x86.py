@@ -1,6 +1,7 @@
 """Describes x86-64 with AVX2 or AVX-512, each with or without VNNI."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -239,5 +240,15 @@ AVX512_VNNI = register_host(
         has_fma_round_down=True,
         unroll_budget=96,
         **_requiring(*AVX512.features, "avx512vnni"),
+    )
+)
+# No other CPU has both of these extensions, which serve only to tell it apart.
+AVX512_ZEN5 = register_host(
+    replace(
+        AVX512_VNNI,
+        name="avx512-zen5",
+        rank=80,
+        has_separate_adders=True,
+        **_requiring(*AVX512_VNNI.features, BFLOAT_FEATURE, "avx512vp2intersect"),
     )
 )

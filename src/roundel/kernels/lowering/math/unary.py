@@ -3,7 +3,7 @@
 import numpy as np
 
 from roundel.ir import DType
-from roundel.kernels.arithmetic import formulas, transcendental
+from roundel.kernels.arithmetic import fitted_activations, formulas, transcendental
 from roundel.kernels.arithmetic.lookup_tables import by_table, with_small_table
 from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.arithmetic.rescale import centred, quantized_prelu
@@ -71,6 +71,8 @@ def _is_int16_sigmoid(op: unary.UnaryFunction) -> bool:
 def gelu(op: activations.Gelu, x: Expression) -> Expression:
     if op.is_quantized:
         return _lookup_table(op, x)
+    if not op.node.strict:
+        return fitted_activations.gelu(x, op.approximate)
     return transcendental.gelu_by_tanh(x) if op.approximate else transcendental.gelu(x)
 
 

@@ -1,0 +1,119 @@
+"""Computes GELU and SiLU by polynomial fits, in fewer instructions than `libm`'s functions take.
+
+GELU is x times the normal distribution function, which is found from its tail beyond |x|. Where a
+register holds one coefficient of all sixteen pieces of a spline, a permutation looks it up.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from roundel.ir import Array
+from roundel.kernels.arithmetic.fitted_exp2 import (
+    GREATEST_EXPONENT,
+    LEAST_EXPONENT,
+    LOG2_E,
+    exp2,
+    exp2_factors,
+)
+from roundel.kernels.expression import Formula
+from roundel.lang import F32, I32, Value, maximum, minimum, select
+from roundel.lang.libm import exponential
+from roundel.lang.libm.exponential import GELU_CUBIC, GELU_SLOPE, polynomial
+from roundel.lang.libm.float_bits import ROUNDER
+from roundel.lang.targets import Isa
+
+_PIECES = 16
+#: The pieces in each unit of x. The coarse spline ends where the tail is 1e-6, the fine at 2**-125.
+_COARSE_DENSITY, _FINE_DENSITY = 3.0, 1.125
+
+
+def _tail(x: Array, by_tanh: bool) -> Array:
+    """Returns the probability beyond x, or what GELU's tanh approximation has in its place."""
+    if by_tanh:
+        return np.asarray(1 / (1 + np.exp(2 * GELU_SLOPE * (x + GELU_CUBIC * x**3))))
+    return np.asarray(np.vectorize(math.erfc)(x * math.sqrt(0.5)) / 2)
+
+
+def _fit(function: Callable[[Array], Array], degree: int, centre: float) -> list[float]:
+    """Returns a polynomial in the distance from `centre`, which is at most a half."""
+    fit = np.polynomial.Chebyshev.interpolate(lambda u: function(centre + u), degree, (-0.5, 0.5))
+    return [float(term) for term in fit.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def _spline(function: Callable[[Array], Array], degree: int, last: float) -> list[list[int]]:
+    """Returns the bits of each power's coefficients. Piece n is around n, and the last constant."""
+    pieces = [*(_fit(function, degree, n) for n in range(_PIECES - 1)), [last] + [0.0] * degree]
+    tables: list[list[int]] = np.array(pieces, np.float32).view(np.int32).T.tolist()
+    return tables
+
+
+@cache
+def _coarse_spline(by_tanh: bool) -> list[list[int]]:
+    return _spline(lambda n: _tail(n / _COARSE_DENSITY, by_tanh), 3, 0.0)
+
+
+@cache
+def _fine_spline() -> list[list[int]]:
+    return _spline(lambda n: np.log2(_tail(n / _FINE_DENSITY, False)), 4, LEAST_EXPONENT)
+
+
+def _has_spline(isa: Isa, x: Value) -> bool:
+    return x.lanes == isa.lanes == 2**isa.pick_bits == _PIECES
+
+
+def _on_spline(isa: Isa, x: Value, density: float, tables: list[list[int]]) -> Value:
+    x = minimum(x, (_PIECES - 1) / density)
+    shifted = x.muladd(density, ROUNDER)
+    piece = shifted.bitcast(I32)
+    coefficients = [isa.pick(x.builder.table(I32, table), piece).bitcast(F32) for table in tables]
+    return polynomial(x.muladd(density, ROUNDER - shifted), coefficients)
+
+
+@cache
+def _log2_tail_fit(by_tanh: bool) -> list[float]:
+    """Fits most closely where GELU is large. The leading term is negative, so it keeps falling."""
+    x = np.linspace(0, 6, 241)
+    tail = _tail(x, by_tanh)
+    fit = np.polynomial.polynomial.polyfit(x, np.log2(tail), 5, w=tail * (1 + x))
+    return [float(term) for term in fit]
+
+
+def _from_tail(x: Value, tail: Value) -> Value:
+    return x * select(x < 0.0, tail, 1.0 - tail)
+
+
+@Formula
+def coarse_gelu(isa: Isa, x: Value, by_tanh: bool) -> Value:
+    """Is for a result that is about to be rounded to eight bits: its tail is within 1e-5."""
+    magnitude = x.math("fabs")
+    if _has_spline(isa, x):
+        return _from_tail(x, _on_spline(isa, magnitude, _COARSE_DENSITY, _coarse_spline(by_tanh)))
+    exponent = maximum(polynomial(magnitude, _log2_tail_fit(by_tanh)), LEAST_EXPONENT)
+    return _from_tail(x, exp2(exponent, 4))
+
+
+def _times_sigmoid(x: Value, gate: Value) -> Value:
+    gate = minimum(maximum(gate, -GREATEST_EXPONENT / LOG2_E), -LEAST_EXPONENT / LOG2_E)
+    mantissa, power = exp2_factors(gate, 5, -LOG2_E)
+    return x / mantissa.muladd(power, 1.0)
+
+
+@Formula
+def silu(_: Isa, x: Value) -> Value:
+    """Returns x times its sigmoid, as accurately as `libm` does."""
+    return _times_sigmoid(x, x)
+
+
+@Formula
+def gelu(isa: Isa, x: Value, by_tanh: bool) -> Value:
+    """Is as accurate as `libm`'s, whose bits strict floats must have."""
+    if by_tanh:
+        slope = 2 * GELU_SLOPE
+        return _times_sigmoid(x, x * (x * x).muladd(slope * GELU_CUBIC, slope))
+    if not _has_spline(isa, x):
+        return exponential.gelu(x)
+    exponent = _on_spline(isa, x.math("fabs"), _FINE_DENSITY, _fine_spline())
+    return _from_tail(x, exp2(exponent, 5))
