@@ -113,7 +113,9 @@ def test_float_functions_are_accurate_at_every_size(rng):
         x = sketch.given(np.concatenate(values, dtype=np.float32))
     outputs = [arithmetic.apply(sketch, name, x) for name in FUNCTIONS]
     outputs += [sketch.add("GELU", x, approximate=form) for form in (False, True)]
-    outputs.append(sketch.add("MUL", x, sketch.add("LOGISTIC", x)))
+    # A LOGISTIC that is an output too would not be fused into a SiLU.
+    gated = sketch.given(sketch.values[0])
+    outputs.append(sketch.add("MUL", gated, sketch.add("LOGISTIC", gated)))
     _assert_each_is_close(sketch.case(*outputs), 3e-5)
 
 
