@@ -40,9 +40,10 @@ if {"avx512vnni", "avx512vl"} <= features() and "avxvnni" not in features():
         replace(TARGETS["avx2-vnni"].isa, name="avx2-vnni-evex", **_needed)
     )
 HOST_TARGETS = [target.isa.name for target in available_targets()]
-if "avx512-zen5" in HOST_TARGETS:
-    # It has the same kernels, and one more.
-    HOST_TARGETS.remove("avx512-vnni")
+# Each of these has the same kernels as the next, and one more.
+for _newer, _older in (("avx512-vbmi", "avx512-vnni"), ("avx512-zen5", "avx512-vbmi")):
+    if _newer in HOST_TARGETS:
+        HOST_TARGETS.remove(_older)
 FLOAT_TOLERANCE = 1e-4
 
 

@@ -56,8 +56,8 @@ TargetName = Annotated[
     typer.Option(
         "--target",
         metavar="NAME",
-        help="The instruction set: host (the best for this CPU), avx512-zen5, avx512-vnni, avx512, "
-        "avx2-vnni, avx2, neon-i8mm, neon-dot, neon or portable.",
+        help="The instruction set: host (the best for this CPU), avx512-zen5, avx512-vbmi, "
+        "avx512-vnni, avx512, avx2-vnni, avx2, neon-i8mm, neon-dot, neon or portable.",
     ),
 ]
 InputPaths = Annotated[

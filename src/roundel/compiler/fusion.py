@@ -7,6 +7,7 @@ convolution or pool that consumes it.
 from dataclasses import dataclass, field
 
 from roundel.compiler.patterns import with_fused_patterns
+from roundel.compiler.patterns.lookup_table import is_byte_lookup
 from roundel.ir import DType, Graph, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
@@ -96,7 +97,8 @@ def fuse(graph: Graph, target: Target = TARGETS["portable"]) -> list[Group]:
 def _can_join(group: Group, op: Operator, target: Target) -> bool:
     """Returns whether an elementwise operator can join the group's epilogue."""
     if group.main and not can_fuse_epilogue(group.main, target):
-        return False
+        fuses_lookup = group.rule is not None and group.rule.fuses_lookup
+        return fuses_lookup and target.has_fast_vectors and is_byte_lookup(op)
     is_long = op.name in _LONG_FUNCTIONS and op.output.dtype is DType.FLOAT32
     if group.main and is_long and isinstance(target.isa, Microcontroller):
         return False

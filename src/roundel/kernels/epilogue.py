@@ -8,18 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
 from roundel.ir import Dim
 from roundel.kernels.arithmetic.formulas import clamp
-from roundel.kernels.arithmetic.narrowing import Narrowing
+from roundel.kernels.arithmetic.narrowing import Narrowing, VectorGroup
 from roundel.kernels.expression import RESULT, Apply, Expression, Result, compute
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.kernel import KernelBuilder, map_views, views_in
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, Index, Pointer, Value, concatenate
-from roundel.lang.types import F16
+from roundel.lang.types import F16, lanes_for
 
 _ACTIVATION_BOUNDS = -inf, -1, 0, 1, 6, inf
 
@@ -71,10 +72,13 @@ class OutputVector(NamedTuple):
             yield OutputVector(self.position, block, result)
 
 
-class _Evaluated(NamedTuple):
+class _PackedRun(NamedTuple):
+    """Adjacent bytes in memory, and their places in a packed vector."""
+
     offset: Dim
-    length: int
-    value: Value
+    #: Where they start once the vector is put in order, which is cheap to extract or insert.
+    first: int
+    places: list[int]
 
 
 def _is_exact_in_float16(expression: Expression) -> bool:
@@ -123,19 +127,17 @@ class EpilogueWriter:
         if output.element.bits == 8 and vectors[0].block.lanes > 1 and self.builder.isa.packs_bytes:
             narrowing = Narrowing(self.builder, output, self.epilogue.expression)
             for group in self._groups(vectors):
-                evaluated = [self._evaluate(narrowing.expression, vector) for vector in group]
-                packed = narrowing.pack([f.value for f in evaluated])
-                self._store_bytes(packed, evaluated, group[0].block.limit)
+                readers = partial(self._evaluate_all, group), partial(self._load_packed, group)
+                self._store_bytes(narrowing.pack(VectorGroup(len(group), *readers)), group)
             return
         for vector in vectors:
-            offset, length, value = self._evaluate(self.epilogue.expression, vector)
-            self._address(output, offset).store(
-                (value + output.stored_offset).to(output.element), length, vector.block.limit
-            )
+            stored = (self.evaluate(vector) + output.stored_offset).to(output.element)
+            address = self._address(output, self._offset(output, vector))
+            address.store(stored, vector.length, vector.block.limit)
 
     def evaluate(self, vector: OutputVector) -> Value:
         """Returns the epilogue's value, for a kernel that does the store itself."""
-        return self._evaluate(self.epilogue.expression, vector).value
+        return self._evaluate(self.epilogue.expression, vector)
 
     def _merge_narrow(self, vectors: Sequence[OutputVector]) -> Sequence[OutputVector]:
         """Packs pixels with few channels into one vector, to evaluate them together."""
@@ -179,15 +181,17 @@ class EpilogueWriter:
     def _address(self, view: View, offset: Dim) -> Pointer:
         return self._addresses[view](offset)
 
-    def _evaluate(self, expression: Expression, vector: OutputVector) -> _Evaluated:
+    def _evaluate(self, expression: Expression, vector: OutputVector) -> Value:
         def leaf(view: View | Result) -> Value:
             if isinstance(view, Result):
                 assert vector.result is not None
                 return vector.result
             return self._load(view, vector)
 
-        value = compute(expression, self.builder.isa, leaf)
-        return _Evaluated(self._offset(self.epilogue.output, vector), vector.length, value)
+        return compute(expression, self.builder.isa, leaf)
+
+    def _evaluate_all(self, group: Sequence[OutputVector], expression: Expression) -> list[Value]:
+        return [self._evaluate(expression, vector) for vector in group]
 
     def _groups(self, vectors: Sequence[OutputVector]) -> Iterator[list[OutputVector]]:
         """Yields up to four vectors at a time, keeping those together that can share a store."""
@@ -203,26 +207,47 @@ class EpilogueWriter:
                 group += together
         yield group
 
-    def _store_bytes(
-        self, packed: Value, evaluated: Sequence[_Evaluated], limit: Value | None
-    ) -> None:
-        isa = self.builder.isa
-        order = isa.narrow_order
-        places = [order[n * isa.lanes :][: part.length] for n, part in enumerate(evaluated)]
-        # One shuffle puts every run in order, each starting where it is cheap to extract.
-        runs = list(contiguous_runs((part.offset, part.length) for part in evaluated))
+    def _packed_runs(self, view: View, group: Sequence[OutputVector]) -> list[_PackedRun]:
+        lanes, order = self.builder.isa.lanes, self.builder.isa.narrow_order
+        spans = [(self._offset(view, vector), vector.length) for vector in group]
+        places = [order[n * lanes :][: vector.length] for n, vector in enumerate(group)]
+        return [
+            _PackedRun(spans[run[0]][0], run[0] * lanes, [p for n in run for p in places[n]])
+            for run in contiguous_runs(spans)
+        ]
+
+    def _load_packed(self, group: Sequence[OutputVector], view: View) -> Value | None:
+        """Loads an operand's bytes run by run, as `_store_bytes` stores the output's."""
+        if view.element.bits != 8 or view.strides[-1] != 1:
+            return None
+        for vector in group:
+            positions = vector.position, *vector.extra_positions
+            offsets = (self._offset(view, vector._replace(position=p)) for p in positions)
+            if len(list(contiguous_runs((start, vector.block.length) for start in offsets))) > 1:
+                return None
+        runs = self._packed_runs(view, group)
+        lanes = lanes_for(max(len(run.places) for run in runs))
+        parts = [
+            self._address(view, run.offset).load(len(run.places), lanes, group[0].block.limit)
+            for run in runs
+        ]
+        picks: list[int | None] = [None] * (4 * self.builder.isa.lanes)
+        for number, run in enumerate(runs):
+            for lane, place in enumerate(run.places, number * lanes):
+                picks[place] = lane
+        return concatenate(parts).shuffle(picks)
+
+    def _store_bytes(self, packed: Value, group: Sequence[OutputVector]) -> None:
+        runs, limit = self._packed_runs(self.epilogue.output, group), group[0].block.limit
+        # One shuffle puts every run in order.
         picks: list[int | None] = [None] * packed.lanes
-        stores = []
-        for run in runs:
-            chosen = [place for number in run for place in places[number]]
-            first = run[0] * isa.lanes
-            picks[first : first + len(chosen)] = chosen
-            stores.append((evaluated[run[0]].offset, first, len(chosen)))
+        for _, first, places in runs:
+            picks[first : first + len(places)] = places
         ordered = packed.shuffle(picks)
-        for offset, first, length in stores:
-            address = self._address(self.epilogue.output, offset)
+        for offset, first, places in runs:
+            address, length = self._address(self.epilogue.output, offset), len(places)
             if limit is None:
-                isa.store_lanes(address, ordered, first, length)
+                self.builder.isa.store_lanes(address, ordered, first, length)
             else:
                 address.store(ordered.lanes_from(first, length), length, limit)
 

@@ -32,6 +32,14 @@ def concatenate(parts: Sequence[Value]) -> Value:
     return concatenate([a.shuffle(range(2 * a.lanes), b) for a, b in pairs])
 
 
+def interleaved(a: Value, b: Value, half: int) -> Value:
+    """Alternates the lanes in the low or high half of each 128 bits, as hardware unpacks."""
+    group = 128 // a.type.bits
+    starts = range(half * group // 2, a.lanes, group)
+    lanes = [start + lane for start in starts for lane in range(group // 2)]
+    return a.shuffle([lane + source for lane in lanes for source in (0, a.lanes)], b)
+
+
 def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
     """Returns a vector whose lane n is the horizontal reduction of vector n.
 

@@ -46,6 +46,17 @@ def looked_up(op: FusedLookupTable, x: Expression) -> Expression:
     return by_table(op.meaning, x, op.node.operands[0].dtype)
 
 
+def is_byte_lookup(op: Operator) -> bool:
+    """Whether each byte of the output is one and the same function of one byte of the input."""
+    variables = [tensor for tensor in op.node.operands if not tensor.is_constant]
+    return (
+        (isinstance(op, FusedLookupTable) or _is_uniform_elementwise(op))
+        and len(variables) == 1
+        and {variables[0].dtype, op.output.dtype}.issubset(_BYTES)
+        and variables[0].shape == op.output.shape
+    )
+
+
 def _is_uniform_elementwise(op: Operator) -> bool:
     """Whether the operator applies one and the same function to every element."""
     if (

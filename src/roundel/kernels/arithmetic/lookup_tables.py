@@ -19,7 +19,8 @@ def every_value(dtype: DType) -> Array:
 
 
 @Formula
-def translate(isa: Isa, x: Value, table: Table) -> Value:
+def translate(isa: Isa, x: Value, table: Table, is_signed: bool) -> Value:
+    """Looks up x by its low bits. `is_signed` is of x's type, for `Narrowing` to pack it."""
     return isa.translate(table.pointer(x.builder), x)
 
 
@@ -34,14 +35,14 @@ def by_table(function: Callable[[Array], Array], x: Expression, dtype: DType) ->
     offset = offsets[np.argmax((results > bounds[0]) & (results < bounds[1]))]
     if (np.clip(values + offset, *bounds) == results).all():
         return bounded(add(x, *parameters(np.int32, offset)) if offset else x, bounds)
-    return translate(x, Table.of(results))
+    return translate(x, Table.of(results), bool(values.min() < 0))
 
 
 def with_small_table(expression: Expression) -> Expression | None:
     """If the expression looks up int16, returns a slower one whose table is not 128 KiB."""
     if not isinstance(expression, Apply) or expression.formula is not translate:
         return None
-    x, table = expression.arguments
+    x, table, _ = expression.arguments
     assert isinstance(table, Table)
     results = table.first.restrided([table.length], [1]).value
     assert results is not None

@@ -1,85 +1,122 @@
 """Narrows an epilogue's int32 results to bytes, with saturating packs.
 
-A final table lookup, clamp or zero point moves behind the packing, where one instruction covers
-four times as many values.
+Work moves behind the packing where it can, since one instruction there covers four times as many
+values: a clamp, a zero point, a table lookup, and the operands of a residual ADD.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from roundel.kernels.arithmetic.formulas import clamp
 from roundel.kernels.arithmetic.lookup_tables import translate
+from roundel.kernels.arithmetic.quantized_add import dot_weighted_sum, weighted_sums_of_bytes
 from roundel.kernels.arithmetic.requantize import add_zero_point, float_multiply_floor
 from roundel.kernels.expression import Apply, Expression, Formula, Table
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import UNSIGNED_OFFSET, View
-from roundel.lang import I8, I16, U8, Type, Value, concatenate, maximum, minimum
+from roundel.lang import I8, I16, I32, U8, Type, Value, concatenate, maximum, minimum
+
+
+class VectorGroup(NamedTuple):
+    """Up to four vectors of outputs, which are packed together."""
+
+    length: int
+    #: Computes an expression for each of the vectors.
+    evaluate: Callable[[Expression], list[Value]]
+    #: Loads a view's stored bytes in the target's `narrow_order`, or declines with None.
+    load_packed: Callable[[View], Value | None] = lambda _: None
+
+
+def _peel(expression: Expression, formula: Formula) -> tuple[Expression, tuple[Expression, ...]]:
+    """If `formula` is at the root, returns its first argument and its others."""
+    if not isinstance(expression, Apply) or expression.formula is not formula:
+        return expression, ()
+    return expression.arguments[0], expression.arguments[1:]
 
 
 class Narrowing:
-    """Takes over an epilogue's final lookup, or its clamp and zero point. `expression` is the rest.
+    """Computes an expression as the packed bytes of `output`.
 
     It caches the parameters that it loads, so all its uses must be in one basic block.
     """
 
     def __init__(self, builder: KernelBuilder, output: View, expression: Expression) -> None:
         self.builder, self.output, self.expression = builder, output, expression
-        self._loaded: dict[View, Value] = {}
-        is_int8 = output.stored_unsigned or output.element == I8
-        limits = (I8 if is_int8 else U8).limits
-        self._table = self._peel(translate) if builder.isa.translates_bytes else ()
-        if self._table:
-            return
-        self._bounds = self._peel(clamp) or limits
-        zero_point_arguments = self._peel(add_zero_point)
-        self._zero_point = zero_point_arguments[0] if zero_point_arguments else None
-        self._fits_int16 = bool(zero_point_arguments and zero_point_arguments[1])
-        # `float_multiply_floor` ends by subtracting the offset that `pack` adds back, so that the
-        # two cancel and neither is executed.
-        by_float = (
-            isinstance(self.expression, Apply) and self.expression.formula is float_multiply_floor
-        )
-        unsigned = by_float or output.element == U8 or self._zero_point == -UNSIGNED_OFFSET
-        self._byte, self._byte_offset = (
-            (U8, UNSIGNED_OFFSET if is_int8 else 0) if unsigned else (I8, 0)
-        )
+        self._loaded: dict[tuple[View, Type, int], Value] = {}
 
-    def _peel(self, formula: Formula) -> tuple[Expression, ...]:
-        """Removes `formula` from the root of the expression, and returns its other arguments."""
-        whole = self.expression
-        if not isinstance(whole, Apply) or whole.formula is not formula:
-            return ()
-        self.expression = whole.arguments[0]
-        return whole.arguments[1:]
+    def pack(self, group: VectorGroup) -> Value:
+        """Returns the bytes to store, in the target's `narrow_order`."""
+        output = self.output
+        is_signed = output.stored_unsigned or output.element == I8
+        packed = self._bytes(self.expression, group, output.stored_offset, is_signed=is_signed)
+        return packed.bitcast(output.element)
 
-    def pack(self, vectors: Sequence[Value]) -> Value:
-        """Packs up to four int32 vectors into stored bytes, in the target's `narrow_order`."""
-        isa, element = self.builder.isa, self.output.element
-        whole = [vectors[n % len(vectors)].resized(isa.lanes) for n in range(4)]
-        if self._table:
-            (table,), codes = self._table, concatenate(whole).to(U8)
+    def _bytes(self, x: Expression, group: VectorGroup, flip: int, *, is_signed: bool) -> Value:
+        """Returns the bit patterns of an 8-bit tensor's values, XORed with `flip`."""
+        isa = self.builder.isa
+        codes, lookup = _peel(x, translate)
+        if lookup and (isa.translates_bytes or isa.translates_packed_bytes):
+            table, has_signed_codes = lookup
             assert isinstance(table, Table)
-            return isa.translate_bytes(table.pointer(self.builder), codes).bitcast(element)
-        byte, byte_offset, word = self._byte, self._byte_offset, None
-        if self._zero_point is None:
-            whole = [vector + byte_offset for vector in whole]
-        elif self._zero_point != -byte_offset:
-            word = self._splat(self._zero_point, I16)
-        packed = isa.narrow(whole, byte, word, fits_int16=self._fits_int16)
-        for bound, limit, limiter in zip(
-            self._bounds, byte.limits, (maximum, minimum), strict=True
-        ):
-            if isinstance(bound, View) or (isinstance(bound, int) and bound + byte_offset != limit):
-                packed = limiter(packed, self._splat(bound, byte))
-        return (packed if byte == element else packed ^ UNSIGNED_OFFSET).bitcast(element)
+            if table.length == 2**8:
+                indices = self._operand(codes, group, 0, is_signed=bool(has_signed_codes))
+                entries = isa.translate_bytes(table.pointer(self.builder), indices)
+                return entries.bitcast(U8) ^ flip
+        return self._saturated(x, group, flip, is_signed=is_signed)
 
-    def _splat(self, number: Expression, element: Type) -> Value:
-        """Broadcasts a parameter to every lane, with the offset that the bytes have."""
+    def _operand(self, x: Expression, group: VectorGroup, flip: int, *, is_signed: bool) -> Value:
+        """Like `_bytes`, for an intermediate tensor or one in memory."""
+        if isinstance(x, View) and (stored := group.load_packed(x)) is not None:
+            return stored.bitcast(U8) ^ (x.stored_offset ^ flip)
+        if self.builder.isa.translates_bytes and not _peel(x, clamp)[1]:
+            # Where lanes keep their order, truncating takes fewer instructions than saturating.
+            return concatenate(self._whole(group.evaluate(x))).to(U8) ^ flip
+        return self._bytes(x, group, flip, is_signed=is_signed)
+
+    def _saturated(self, x: Expression, group: VectorGroup, flip: int, *, is_signed: bool) -> Value:
+        """Packs int32 vectors, and then applies a final zero point and clamp."""
+        x, bounds = _peel(x, clamp)
+        x, zero_point_arguments = _peel(x, add_zero_point)
+        zero_point, fits_int16 = zero_point_arguments or (None, False)
+        # `float_multiply_floor` ends by subtracting the offset that is added back here, so that the
+        # two cancel and neither is executed.
+        by_float = bool(_peel(x, float_multiply_floor)[1])
+        byte = U8 if by_float or not is_signed or zero_point == -UNSIGNED_OFFSET else I8
+        offset = UNSIGNED_OFFSET if is_signed and byte == U8 else 0
+        whole, word = self._whole(self._vectors(x, group, is_signed=is_signed)), None
+        if zero_point is None:
+            whole = [vector + offset for vector in whole]
+        elif zero_point != -offset:
+            word = self._splat(zero_point, I16, offset)
+        packed = self.builder.isa.narrow(whole, byte, word, fits_int16=bool(fits_int16))
+        for bound, limit, limiter in zip(bounds, byte.limits, (maximum, minimum), strict=False):
+            if isinstance(bound, View) or (isinstance(bound, int) and bound + offset != limit):
+                packed = limiter(packed, self._splat(bound, byte, offset))
+        return packed.bitcast(U8) ^ (offset ^ flip)
+
+    def _vectors(self, x: Expression, group: VectorGroup, *, is_signed: bool) -> list[Value]:
+        """Computes an expression as int32 vectors."""
+        a, others = _peel(x, dot_weighted_sum)
+        if not others:
+            return group.evaluate(x)
+        b, *numbers = others
+        flip = 0 if is_signed else UNSIGNED_OFFSET
+        left, right = (self._operand(y, group, flip, is_signed=is_signed) for y in (a, b))
+        splats = [self._splat(number, I32, 0) for number in numbers[-4:]]
+        sums = weighted_sums_of_bytes(self.builder.isa, left, right, splats)
+        return sums[: group.length]
+
+    def _whole(self, vectors: Sequence[Value]) -> list[Value]:
+        return [vectors[n % len(vectors)].resized(self.builder.isa.lanes) for n in range(4)]
+
+    def _splat(self, number: Expression, element: Type, offset: int) -> Value:
+        """Broadcasts a parameter, plus an offset, to every lane."""
         builder = self.builder
         lanes = builder.isa.lanes_of(element)
         if not isinstance(number, View):
             assert isinstance(number, int)
-            return builder.constant(element.of(lanes), number + self._byte_offset)
-        if number not in self._loaded:
-            loaded = builder.pointer(number).load() + self._byte_offset
-            self._loaded[number] = loaded.to(element).splat(lanes)
-        return self._loaded[number]
+            return builder.constant(element.of(lanes), number + offset)
+        if (key := (number, element, offset)) not in self._loaded:
+            loaded = builder.pointer(number).load() + offset
+            self._loaded[key] = loaded.to(element).splat(lanes)
+        return self._loaded[key]

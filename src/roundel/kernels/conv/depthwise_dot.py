@@ -12,14 +12,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from roundel.ir import Array
-from roundel.kernels.arithmetic.narrowing import Narrowing
-from roundel.kernels.epilogue import Epilogue, contiguous_runs
-from roundel.kernels.expression import Expression, Result, compute
+from roundel.kernels.arithmetic.narrowing import Narrowing, VectorGroup
+from roundel.kernels.epilogue import Epilogue, contiguous_runs, load_block
+from roundel.kernels.expression import RESULT, Expression, Result, compute, with_result
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.gemm.microkernels.neon import NeonInt8MullMicrokernel
 from roundel.kernels.gemm.operands import GemmOperands, byte_offset
 from roundel.kernels.images.window import Band, Window
@@ -27,6 +29,7 @@ from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder, map_views
 from roundel.kernels.view import View, require_static
 from roundel.lang import I8, I16, I32, Index, Pointer, Value, Variable, concatenate
+from roundel.lang.shuffles import interleaved
 from roundel.lang.targets import Isa, Target
 from roundel.lang.targets.arm import halves, widening_multiply
 from roundel.lang.types import lanes_for
@@ -133,7 +136,10 @@ class DepthwiseDot(Windowed):
 
         bias, expression = operands.fold_zero_points(target, window.stored_offset)
         assert bias is not None
-        epilogue = Epilogue(make_epilogue(expression).output, map_views(expression, by_lane))
+        # Only a lookup may be fused after the layer, so its parameters are the same for all lanes.
+        fused = make_epilogue(RESULT)
+        lookup = map_views(fused.expression, lambda view: view.restrided(lanes.shape, (0, 0)))
+        epilogue = Epilogue(fused.output, with_result(lookup, map_views(expression, by_lane)))
         weights = weights if target.isa.dot_input else weights.swapaxes(3, 4)
         packed = View.constant(weights.reshape(*weights.shape[:3], 4, -1))
         by_taps = np.tile(np.tri(4, dtype=np.int8) * np.int8(-offset), target.isa.lanes)
@@ -233,7 +239,8 @@ class _StripEmitter:
 
     def _per_lane(self, view: View, vector: int) -> Value:
         lanes = self.builder.isa.lanes
-        return self.builder.pointer(view, [self.strip_number, vector * lanes]).load(lanes)
+        first = self.builder.pointer(view, [self.strip_number, vector * lanes])
+        return load_block(self.builder, view, first, ChannelBlock.of(lanes))
 
     def _runs(self, pixel_stride: int) -> list[list[int]]:
         """Groups the strip's pixels into runs that lie in memory as they do in the vector."""
@@ -262,28 +269,28 @@ class _StripEmitter:
         taps = self._taps(corner, quad)
         # The weight of a missing tap is zero, so any bytes will do for it.
         a, b, c, d = (taps[min(place, len(taps) - 1)] for place in range(4))
-        pairs = [[_zip(x, y, half).bitcast(I16) for half in (0, 1)] for x, y in ((a, b), (c, d))]
+        pairs = [
+            [interleaved(x, y, half).bitcast(I16) for half in (0, 1)] for x, y in ((a, b), (c, d))
+        ]
         return [
-            _zip(pairs[0][half], pairs[1][half], quarter).bitcast(a.type.scalar)
+            interleaved(pairs[0][half], pairs[1][half], quarter).bitcast(a.type.scalar)
             for half in (0, 1)
             for quarter in (0, 1)
         ]
 
     def _store(self, accumulators: Sequence[Value], first: Pointer) -> None:
         builder, output = self.builder, self.kernel.epilogue.output
+
+        def leaf(vector: int, view: View | Result) -> Value:
+            return (
+                accumulators[vector] if isinstance(view, Result) else self._per_lane(view, vector)
+            )
+
+        def evaluate(expression: Expression) -> list[Value]:
+            return [compute(expression, builder.isa, partial(leaf, n)) for n in range(4)]
+
         narrowing = Narrowing(builder, output, self.kernel.epilogue.expression)
-
-        def requantized(vector: int) -> Value:
-            def leaf(view: View | Result) -> Value:
-                return (
-                    accumulators[vector]
-                    if isinstance(view, Result)
-                    else self._per_lane(view, vector)
-                )
-
-            return compute(narrowing.expression, builder.isa, leaf)
-
-        packed = narrowing.pack([requantized(vector) for vector in range(4)])
+        packed = narrowing.pack(VectorGroup(4, evaluate))
         step = require_static(output.strides[-2])
         for run in self._runs(step):
             length = len(run) * self.strip.channels
@@ -364,11 +371,3 @@ class _StreamingStripEmitter(_MullStripEmitter):
         if offsets := self._offsets():
             for half, sums in enumerate(input_sums):
                 self._undo_offset(accumulators[2 * half : 2 * half + 2], sums, offsets)
-
-
-def _zip(a: Value, b: Value, half: int) -> Value:
-    """Alternates the lanes in the low or high half of each 128 bits, as hardware unpacks."""
-    group = 128 // a.type.bits
-    starts = range(half * group // 2, a.lanes, group)
-    lanes = [start + lane for start in starts for lane in range(group // 2)]
-    return a.shuffle([lane + source for lane in lanes for source in (0, a.lanes)], b)

@@ -75,6 +75,8 @@ class LoweringRule:
     layouts: Layouts = Layouts.DENSE
     #: Whether elementwise operators can be fused after this one, by `LoweringContext.epilogue`.
     fuses_epilogue: Callable[[Any], bool] = never
+    #: Whether, failing that, a function from one byte to another can be, on a CPU with SIMD.
+    fuses_lookup: bool = False
     #: Whether a PAD of the input's rows and columns can be fused, as `LoweringContext.padding`.
     fuses_padding: Callable[[Any], bool] = never
     #: The layout in which the kernels read the first input fastest, given any fused padding.

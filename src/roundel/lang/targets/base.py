@@ -77,6 +77,8 @@ class Isa:
     unroll_budget: int = 16
     #: Whether `shuffle_bytes` exists.
     shuffles_bytes: ClassVar[bool] = False
+    #: Whether `translate_bytes` exists for the bytes that `narrow` has packed.
+    translates_packed_bytes: ClassVar[bool] = False
 
     @property
     def architecture(self) -> str:

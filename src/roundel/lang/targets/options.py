@@ -35,6 +35,11 @@ class Target:
     isa: Isa
     options: CompileOptions = CompileOptions()
 
+    @property
+    def has_fast_vectors(self) -> bool:
+        """Whether it has SIMD, and memory to spare for scratch and unrolled code."""
+        return self.isa.lanes > 1 and not self.options.minimize_ram
+
     def with_options(self, **changes: Any) -> "Target":
         return Target(self.isa, replace(self.options, **changes))
 

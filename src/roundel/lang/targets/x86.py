@@ -123,6 +123,23 @@ class Avx2(Isa):
 
 
 class Avx512(Avx2):
+    translates_packed_bytes = True
+
+    def translate_bytes(self, table: Pointer, codes: Value) -> Value:
+        """Permutes the table as pairs of bytes, since permuting single ones takes VBMI."""
+        builder, names = codes.builder, ("avx512.vpermi2var.hi.512", "permutex2var_epi16")
+        parts = [(table.to(I16) + first).load(32) for first in range(0, 128, 32)]
+        pair_starts = builder.constant(codes.type, tuple(lane & 14 for lane in range(64)))
+        within_pair, entries = (codes & 1) | pair_starts, []
+        for byte in range(2):
+            words = codes.bitcast(U16) >> (8 * byte + 1)
+            low, high = (
+                _integer_instruction(*names, I16, parts[n], words, parts[n + 1]) for n in (0, 2)
+            )
+            pairs = select((words & 64).equals(0), low, high)
+            entries.append(self.shuffle_bytes(pairs.bitcast(U8), within_pair))
+        return entries[0].shuffle([lane + lane % 2 * 64 for lane in range(64)], entries[1])
+
     def pick(self, table: Pointer, indices: Value) -> Value:
         call = "_mm512_permutexvar_epi32((__m512i){1}, (__m512i){0})"
         intrinsic = Intrinsic("llvm.x86.avx512.permvar.si.512", call, "immintrin.h")
@@ -174,6 +191,17 @@ class Avx2Vnni(Avx2):
 
 class Avx512Vnni(Avx512, Avx2Vnni):
     pass
+
+
+class Avx512Vbmi(Avx512Vnni):
+    def translate_bytes(self, table: Pointer, codes: Value) -> Value:
+        """Looks up each half of the table by VPERMI2B."""
+        names = "avx512.vpermi2var.qi.512", "permutex2var_epi8"
+        parts = [(table.to(U8) + first).load(64) for first in range(0, 256, 64)]
+        low, high = (
+            _integer_instruction(*names, U8, parts[n], codes, parts[n + 1]) for n in (0, 2)
+        )
+        return select(codes.bitcast(I8) < 0, high, low)
 
 
 def _requiring(*features: str) -> dict[str, Any]:
@@ -242,13 +270,22 @@ AVX512_VNNI = register_host(
         **_requiring(*AVX512.features, "avx512vnni"),
     )
 )
+# Of the CPUs with AVX-512 VNNI, only Cascade Lake and Cooper Lake lack VBMI.
+AVX512_VBMI = register_host(
+    replace(
+        Avx512Vbmi(**vars(AVX512_VNNI)),
+        name="avx512-vbmi",
+        rank=75,
+        **_requiring(*AVX512_VNNI.features, "avx512vbmi"),
+    )
+)
 # No other CPU has both of these extensions, which serve only to tell it apart.
 AVX512_ZEN5 = register_host(
     replace(
-        AVX512_VNNI,
+        AVX512_VBMI,
         name="avx512-zen5",
         rank=80,
         has_separate_adders=True,
-        **_requiring(*AVX512_VNNI.features, BFLOAT_FEATURE, "avx512vp2intersect"),
+        **_requiring(*AVX512_VBMI.features, BFLOAT_FEATURE, "avx512vp2intersect"),
     )
 )

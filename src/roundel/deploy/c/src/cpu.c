@@ -20,7 +20,7 @@ static const struct {
     {"avx512f", 7, 0, EBX, 16, ZMM},  {"avx512dq", 7, 0, EBX, 17, ZMM},
     {"avx512bw", 7, 0, EBX, 30, ZMM}, {"avx512vl", 7, 0, EBX, 31, ZMM},
     {"avx512vnni", 7, 0, ECX, 11, ZMM}, {"avx512bf16", 7, 1, EAX, 5, ZMM},
-    {"avx512vp2intersect", 7, 0, EDX, 8, ZMM},
+    {"avx512vp2intersect", 7, 0, EDX, 8, ZMM}, {"avx512vbmi", 7, 0, ECX, 1, ZMM},
 };
 
 static bool cpuid_bit(unsigned leaf, unsigned subleaf, unsigned word, unsigned bit) {

@@ -39,6 +39,7 @@ from roundel.kernels.lowering.registry import (
 )
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
+from roundel.lang import U8
 from roundel.lang.targets import Target
 from roundel.ops import Operator
 from roundel.ops.math import elementwise as ops
@@ -106,16 +107,27 @@ def _to_output(op: ops.Requantizing, result: Expression) -> Expression:
     return requantized_result(op, result) if op.is_quantized else plain_result(op, result)
 
 
+def _sum_of_bytes(
+    op: ops.Additive, a: Expression, b: Expression, *, by_dot: bool = False
+) -> Expression | None:
+    if not op.is_quantized or op.output.dtype is DType.INT16:
+        return None
+    values = np.sort(every_value(op.output.dtype))
+    slopes = op.a.scale / op.output.scale, op.sign * op.b.scale / op.output.scale
+    intercept = op.output.zero_point - slopes[0] * op.a.zero_point - slopes[1] * op.b.zero_point
+    expected = op.evaluate(values[:, np.newaxis], values)
+    return fixed_point_add(a, b, expected, slopes, intercept, op.bounds, by_dot=by_dot)
+
+
 @expresses(ops.Add, ops.AddV2, ops.Sub)
 def additive(op: ops.Additive, a: Expression, b: Expression) -> Expression:
-    if op.is_quantized and op.output.dtype is not DType.INT16:
-        values = np.sort(every_value(op.output.dtype))
-        slopes = op.a.scale / op.output.scale, op.sign * op.b.scale / op.output.scale
-        intercept = op.output.zero_point - slopes[0] * op.a.zero_point - slopes[1] * op.b.zero_point
-        expected = op.evaluate(values[:, np.newaxis], values)
-        if exact_form := fixed_point_add(a, b, expected, slopes, intercept, op.bounds):
-            return exact_form
-    return _to_output(op, (add if op.sign > 0 else subtract)(*_terms(op, a, b)))
+    formula = add if op.sign > 0 else subtract
+    return _sum_of_bytes(op, a, b) or _to_output(op, formula(*_terms(op, a, b)))
+
+
+@expression_candidate(ops.Add, priority=10, isa=lambda isa: isa.dot_input == U8)
+def sum_by_dot(op: ops.Add, _: Target, a: Expression, b: Expression) -> Expression | None:
+    return _sum_of_bytes(op, a, b, by_dot=True)
 
 
 def _total(terms: Sequence[Expression]) -> Expression:

@@ -105,7 +105,7 @@ def _has_lanes_in_order(op: DepthwiseConv2D) -> bool:
     return op.x.dtype is DType.FLOAT32
 
 
-@lowers(DepthwiseConv2D, fuses_epilogue=_has_lanes_in_order, **_WINDOWED)
+@lowers(DepthwiseConv2D, fuses_epilogue=_has_lanes_in_order, fuses_lookup=True, **_WINDOWED)
 def depthwise_convolution(op: DepthwiseConv2D, context: LoweringContext) -> list[Kernel]:
     layer = conv_operands(op, context)
     image, linear, finish, first, _ = layer
