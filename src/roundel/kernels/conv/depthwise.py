@@ -34,6 +34,10 @@ _RESCALED_TOGETHER = 8
 _LEAST_HINT = 16
 #: Each band stages its neighbours' rows too, so bands of one row would stage every row thrice.
 _ONE_ROW_TILE_BAND = 4
+#: A band should have this many times the rows that it shares with the next.
+_HALOS_IN_A_BAND = 4
+#: The most bytes of a band, in multiples of the L1 cache.
+_L2_SHARE = 12
 
 
 def depthwise(
@@ -64,7 +68,7 @@ def depthwise(
     if operands.in_float16:
         weights, element = View.half_constant(weights), F16
     band_multiple = _ONE_ROW_TILE_BAND if target.isa.hoists_loads else rows
-    window = window.banded(target, target.options.cache_bytes // 2, band_multiple, element)
+    window = window.banded(target, _band_bytes(target, window), band_multiple, element)
     tile = (rows, columns), unrolled
     return Depthwise(
         window,
@@ -75,6 +79,16 @@ def depthwise(
         operands.accumulator_type,
         *tile,
     )
+
+
+def _band_bytes(target: Target, window: Window) -> int:
+    """Sizes a band for L1, or for L2 if it would then consist mostly of its neighbours' rows."""
+    cache_bytes, axis = target.options.cache_bytes, window.row_axis
+    if target.options.minimize_ram:
+        return cache_bytes // 2
+    row_bytes = 4 * size_hint(window.column_axis.reach(window.outputs[1]) * window.image.shape[-1])
+    wanted = _HALOS_IN_A_BAND * (axis.span - axis.stride) * row_bytes
+    return min(max(wanted, cache_bytes // 2), _L2_SHARE * cache_bytes)
 
 
 def _accumulators_fit_floats(operands: GemmOperands, bias: View) -> bool:
