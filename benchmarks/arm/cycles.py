@@ -36,7 +36,7 @@ CORES = (
 #: Each row's layer, the type that it multiplies, and the least share of the peak on each core.
 ROWS = (
     ("int8 convolution", "int8", (0.75, 0.7, 0.95)),
-    ("uint8 convolution", "int8", (0.6, 0.6, 0.8)),
+    ("uint8 convolution", "int8", (0.63, 0.46, 0.8)),
     ("int8, one pixel", "int8", (0.65, 0.27, 0.57)),
     ("int8 depthwise 3×3", "int8", (0.2, 0.1, 0.15)),
     ("float convolution", "float32", (0.58, 0.7, 0.95)),

@@ -29,12 +29,12 @@ from tests.support.engines import assert_agree
 from tests.support.standalone import ARMV7
 
 MODELS: dict[str, Goals] = {
-    "ad01_int8": (0.34, 0.13, 0.15),
-    "kws_int8": (0.37, 0.16, 0.14),
-    "resnet8_int8": (0.33, 0.11, 0.08),
-    "vww_int8": (0.42, 0.21, 0.2),
-    "mobilenet_v2_int8": (0.35, 0.15, 0.125),
-    "mobilenet_v1_025_128_uint8": (0.47, 0.2, 0.19),
+    "ad01_int8": (0.3, 0.13, 0.15),
+    "kws_int8": (0.31, 0.16, 0.14),
+    "resnet8_int8": (0.26, 0.11, 0.08),
+    "vww_int8": (0.38, 0.21, 0.2),
+    "mobilenet_v2_int8": (0.3, 0.15, 0.125),
+    "mobilenet_v1_025_128_uint8": (0.42, 0.2, 0.19),
     "resnet8_float": (0.21, 0.21, 0.21),
     "vww_float": (0.4, 0.39, 0.39),
 }

@@ -78,9 +78,9 @@ def attention(goals: Goals) -> Layer:
 
 
 LAYERS = {
-    "int8 convolution": convolution(I8, 12, (0.29, 0.085, 0.055)),
-    "int8, one pixel": convolution(I8, 1, (0.32, 0.115, 0.115)),
-    "uint8 convolution": convolution(U8, 12, (0.36, 0.1, 0.065)),
+    "int8 convolution": convolution(I8, 12, (0.235, 0.088, 0.055)),
+    "int8, one pixel": convolution(I8, 1, (0.27, 0.115, 0.115)),
+    "uint8 convolution": convolution(U8, 12, (0.28, 0.1, 0.065)),
     "float convolution": convolution(F32, 12, (0.35, 0.34, 0.34)),
     "int8 depthwise 3×3": depthwise(I8, (0.6, 0.47, 0.47)),
     "uint8 depthwise 3×3": depthwise(U8, (0.75, 0.59, 0.59)),

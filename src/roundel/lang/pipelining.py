@@ -5,7 +5,6 @@ to prevent that where registers are scarce: it loads either too late, or so earl
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import TypeVar
 
 from roundel.lang.values import Value
@@ -24,8 +23,7 @@ def software_pipeline(
     """
     vectors = load(stages[0])
     builder = vectors[0].builder
-    for stage, following in pairwise(stages):
-        ahead = load(following)
+    for number, stage in enumerate(stages, 1):
+        ahead = load(stages[number]) if number < len(stages) else []
         builder.schedule_barrier(*compute(stage, list(map(builder.after_loads, vectors))))
         vectors = ahead
-    compute(stages[-1], vectors)

@@ -50,18 +50,25 @@ class NeonByLaneMicrokernel(Microkernel):
     #: The instructions in one step: per accumulator, and per pixel.
     instructions: ClassVar[tuple[float, float]] = 1, 0
 
+    @property
+    def stage_vectors(self) -> int:
+        """How many vectors of weights are loaded together.
+
+        A pair takes one LDP, or one widening. On Cortex-A55 single loads overlap arithmetic better.
+        """
+        is_for_a55 = self.isa.schedules_in_order and self.isa.dot_input
+        return 1 if is_for_a55 and not self.prefers_int16 else 2
+
     def fits(self, pixels: int, blocks: int) -> bool:
-        # A pair of weights, and for an in-order core the next pair too.
-        spare = 4 if self.isa.schedules_in_order else 2
+        # Two stages' weights are live in a software pipeline.
+        spare = self.stage_vectors * (2 if self.isa.schedules_in_order else 1)
         return pixels * (blocks + 1) + spare <= self.isa.registers
 
     def cycles(self, pixels: int, blocks: Sequence[ChannelBlock]) -> float:
         per_accumulator, per_pixel = self.instructions
         loads = len(blocks) + pixels / self.span
         computing = pixels * (len(blocks) * per_accumulator + per_pixel)
-        # An in-order core cannot issue a load beside 128-bit arithmetic.
-        exposed = loads if self.isa.schedules_in_order else loads / 3
-        return max(computing, 1.5 * loads, _MIN_ACCUMULATORS) + exposed
+        return max(computing, 1.5 * loads, _MIN_ACCUMULATORS) + loads / 3
 
     def load_lanes(self, inputs: Pointer, available: int) -> Value:
         """Loads a pixel's inputs, with one lane for each K step."""
@@ -70,7 +77,7 @@ class NeonByLaneMicrokernel(Microkernel):
     def broadcast(self, loaded: Value, step: int, lanes: int) -> Value:
         return loaded.shuffle([step] * lanes)
 
-    def load_pair(self, places: Sequence[_Place], *, padded: bool) -> list[Value]:
+    def load_stage(self, places: Sequence[_Place], *, padded: bool) -> list[Value]:
         """Loads one or two vectors of weights. Packed ones are adjacent, and LDP loads both."""
         return [self.load_weights(place, block, padded=padded) for place, block in places]
 
@@ -85,15 +92,16 @@ class NeonByLaneMicrokernel(Microkernel):
         padded: bool,
     ) -> None:
         order = list(product(range(len(weights)), range(len(blocks))))
-        pairs = [order[first : first + 2] for first in range(0, len(order), 2)]
+        size = self.stage_vectors if len(inputs) >= _MIN_PIPELINED_PIXELS else 2
+        stages = [order[first : first + size] for first in range(0, len(order), size)]
         loaded = [self.load_lanes(pixel, available) for pixel in inputs]
 
-        def load(pair: Sequence[tuple[int, int]]) -> list[Value]:
-            return self.load_pair([(weights[step], blocks[n]) for step, n in pair], padded=padded)
+        def load(stage: Sequence[tuple[int, int]]) -> list[Value]:
+            return self.load_stage([(weights[step], blocks[n]) for step, n in stage], padded=padded)
 
-        def multiply(pair: Sequence[tuple[int, int]], vectors: Sequence[Value]) -> list[Value]:
+        def multiply(stage: Sequence[tuple[int, int]], vectors: Sequence[Value]) -> list[Value]:
             sums = []
-            for (step, n), vector in zip(pair, vectors, strict=True):
+            for (step, n), vector in zip(stage, vectors, strict=True):
                 for row, pixel_inputs in zip(accumulators, loaded, strict=True):
                     broadcast = self.broadcast(pixel_inputs, step, blocks[n].lanes)
                     sums.append(self.accumulate(row[n].value, broadcast, vector))
@@ -101,10 +109,10 @@ class NeonByLaneMicrokernel(Microkernel):
             return sums
 
         if self.isa.schedules_in_order and len(inputs) >= _MIN_PIPELINED_PIXELS:
-            software_pipeline(pairs, load, multiply)
+            software_pipeline(stages, load, multiply)
         else:
-            for pair in pairs:
-                multiply(pair, load(pair))
+            for stage in stages:
+                multiply(stage, load(stage))
 
 
 class _PackedNeonMicrokernel(NeonByLaneMicrokernel):
@@ -126,7 +134,7 @@ class NeonInt16Microkernel(_PackedNeonMicrokernel):
     def load_lanes(self, inputs: Pointer, available: int) -> Value:
         return inputs.load(available).to(I16)
 
-    def load_pair(self, places: Sequence[_Place], *, padded: bool) -> list[Value]:
+    def load_stage(self, places: Sequence[_Place], *, padded: bool) -> list[Value]:
         first, block = places[0]
         both = (first + block.start).load(4 * len(places)).to(I16)
         return halves(both) if len(places) == 2 else [both]
