@@ -6,6 +6,7 @@ convolution or pool that consumes it.
 
 from dataclasses import dataclass, field
 
+from roundel.compiler.map_fusion import merge_maps
 from roundel.compiler.patterns import with_fused_patterns
 from roundel.compiler.patterns.lookup_table import is_byte_lookup
 from roundel.ir import DType, Graph, Tensor
@@ -91,7 +92,9 @@ def fuse(graph: Graph, target: Target = TARGETS["portable"]) -> list[Group]:
                     del order[producer]
         order[group] = position
         producing.update(dict.fromkeys(node.outputs, group))
-    return list(order)
+    if target.has_fast_vectors:
+        merge_maps([group.tail for group in order if not group.main], use_def)
+    return [group for group in order if group.operators]
 
 
 def _can_join(group: Group, op: Operator, target: Target) -> bool:

@@ -54,8 +54,12 @@ class FillRange(Kernel):
     output: View
 
     def emit(self, builder: KernelBuilder) -> None:
-        number = builder.variable(builder.pointer(self.start).load())
-        step = builder.pointer(self.step).load()
-        with builder.loop(0, builder.size(self.output.shape[0])) as place:
-            builder.pointer(self.output, [place]).store(number.value)
-            number.value += step
+        first, step = (builder.pointer(view).load() for view in (self.start, self.step))
+        is_vectorized = builder.target.has_fast_vectors and not first.type.is_float
+        lanes = builder.isa.lanes if is_vectorized else 1
+        if is_vectorized:
+            first = builder.constant(first.type.of(lanes), tuple(range(lanes))) * step + first
+        numbers = builder.variable(first)
+        for place, count in builder.sweep(0, builder.size(self.output.shape[0]), lanes):
+            builder.pointer(self.output, [place]).store(numbers.value, count)
+            numbers.value += step * count

@@ -185,7 +185,7 @@ class KernelBuilder(Builder):
 
     def __init__(self, name: str, target: Target, key: Kernel) -> None:
         super().__init__(name)
-        self.isa, self.options = target.isa, target.options
+        self.target, self.isa, self.options = target, target.isa, target.options
         self.strict = target.options.strict
         self.function.has_masks, self.function.tuning = target.isa.has_masks, target.isa.tuning
         self._buffers: dict[Tensor | int, Pointer] = {}

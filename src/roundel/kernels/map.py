@@ -1,6 +1,6 @@
 """Computes a fused elementwise expression, with broadcasting."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import gcd
@@ -10,6 +10,7 @@ import numpy as np
 from roundel.ir import Dim
 from roundel.ir.dims import ceil_div, product, size_hint
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder, views_in
 from roundel.kernels.ragged_rows import (
     FULL_RUN,
@@ -20,9 +21,11 @@ from roundel.kernels.ragged_rows import (
 )
 from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View, as_rows, merge_axes
+from roundel.lang import Index, Value
 
 #: The channel count that fills vectors well enough.
 _MANY_CHANNELS = 32
+_REGISTERS_PER_STREAM = 8
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,30 @@ class Map(Kernel):
         with builder.nest(outer, ranged=True) as position:
             end = row_length(builder, position[-1], width, self.ragged_length)
             for column, blocks in sweep_blocks(builder, end, lanes, views_in(self.epilogue)):
-                writer = EpilogueWriter(builder, self.epilogue, [*position, column])
-                writer.write([OutputVector((), block) for block in blocks])
+                self._write(builder, [*position, column], blocks)
+
+    def _write(
+        self, builder: KernelBuilder, origin: Sequence[Index], blocks: Sequence[ChannelBlock]
+    ) -> None:
+        vectors = [OutputVector((), block) for block in blocks]
+        if not (self.epilogue.output.element.is_float and builder.target.has_fast_vectors):
+            EpilogueWriter(builder, self.epilogue, origin).write(vectors)
+            return
+        # Each vector has its own writer, since interleaved code cannot share loads.
+        results = interleaved(
+            builder,
+            [partial(EpilogueWriter(builder, self.epilogue, origin).evaluate, v) for v in vectors],
+        )
+        EpilogueWriter(builder, Epilogue(self.epilogue.output), origin).write(
+            [OutputVector((), *both) for both in zip(blocks, results, strict=True)]
+        )
+
+
+def interleaved(builder: KernelBuilder, streams: Sequence[Callable[[], Value]]) -> list[Value]:
+    """Interleaves as many polynomials or other long chains at a time as the registers hold."""
+    count = max(builder.isa.registers // _REGISTERS_PER_STREAM, 1)
+    groups = (streams[first : first + count] for first in range(0, len(streams), count))
+    return [result for group in groups for result in builder.interleave(group)]
 
 
 def _tile_channel_constants(views: Sequence[View]) -> tuple[Sequence[View], Dim | None]:

@@ -39,6 +39,12 @@ def _register_type(element: Type) -> Type:
 
 def _saturated(x: Value, element: Type) -> Value:
     least, greatest = element.limits
+    if element.bits < 32 and x.lanes > 1:
+        # Floats hold these limits exactly, so a clamp will do.
+        raised = maximum(x.builder.constant(x.type, least), x)
+        # NaN has become the least value, which for an unsigned type is zero already.
+        raised = select(x.equals(x), raised, 0.0) if least else raised
+        return minimum(raised, float(greatest)).to(I32)
     under, over = x < float(least), x >= float(greatest + 1)
     inside = select(under | over | x.not_equal(x), 0.0, x).to(_register_type(element))
     return select(over, greatest, select(under, least, inside))

@@ -8,7 +8,7 @@ from roundel.kernels.arithmetic.formulas import add_rounding_half
 from roundel.kernels.expression import Formula, Table
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
-from roundel.lang import F32, I32, I64, Value, maximum, minimum, select
+from roundel.lang import F32, F64, I32, I64, Index, Value, maximum, minimum, select
 from roundel.lang.libm import exponential
 from roundel.lang.libm.float_bits import is_odd, times_sign_of
 from roundel.lang.shuffles import any_positive
@@ -26,8 +26,23 @@ class RejectRange(Kernel):
     greatest: int
 
     def emit(self, builder: KernelBuilder) -> None:
-        with builder.nest(self.x.shape) as position:
-            value = builder.pointer(self.x, position).load().to(I64)
+        length = builder.size(self.x.shape[0])
+        if not builder.target.has_fast_vectors or self.x.strides != (1,):
+            self._check(builder, 0, length)
+            return
+        lanes = builder.isa.lanes
+        found = builder.variable(builder.constant(I32.of(lanes), 0))
+        whole = length - length % lanes
+        least, greatest = self.x.element.limits
+        with builder.loop(0, whole, lanes) as first:
+            x = builder.pointer(self.x, [first]).load(lanes)
+            is_rejected = (x >= max(self.least, least)) & (x <= min(self.greatest, greatest))
+            found.value |= is_rejected.to(I32)
+        self._check(builder, select(any_positive(found.value), 0, builder.index(whole)), length)
+
+    def _check(self, builder: KernelBuilder, start: Index, stop: Index) -> None:
+        with builder.loop(start, stop) as position:
+            value = builder.pointer(self.x, [position]).load().to(I64)
             with builder.when(maximum(minimum(value, self.greatest), self.least).equals(value)):
                 builder.fail(value)
 
@@ -36,7 +51,11 @@ def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
     """Divides toward zero, avoiding the traps on 0 (in unused lanes) and on INT_MIN / -1."""
     negates = b.equals(-1)
     divisor = select(b.equals(0) | negates, 1, b)
-    quotient = a // divisor
+    if a.type.scalar == I32 and a.lanes > 4:
+        # Vectors lack integer division, and a float64 quotient of int32 truncates exactly.
+        quotient = (a.to(F64) / divisor.to(F64)).to(I32)
+    else:
+        quotient = a // divisor
     return select(negates, -a, quotient), a - quotient * divisor
 
 

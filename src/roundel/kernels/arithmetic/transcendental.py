@@ -11,7 +11,7 @@ def _formula(function: Callable[[Value], Value]) -> Formula:
     return Formula(lambda _, x: function(x))
 
 
-exp = _formula(exponential.exp)
+exp = Formula(lambda isa, x: exponential.exp(x, isa))
 log = _formula(exponential.log)
 log1p = _formula(exponential.log1p)
 logistic = _formula(exponential.logistic)

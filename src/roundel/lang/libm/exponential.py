@@ -12,6 +12,7 @@ import numpy as np
 
 from roundel.lang import F32, I32, Value, maximum, minimum, select
 from roundel.lang.libm.float_bits import ROUNDER, is_odd, rounded_integer, times_sign_of
+from roundel.lang.targets.base import PORTABLE, Isa
 from roundel.lang.values import Operand
 
 #: In the approximate GELU, tanh is taken of GELU_SLOPE * (x + GELU_CUBIC * x³).
@@ -59,14 +60,16 @@ def expm1_of_negative(x: Value) -> Value:
     return (polynomial(rest, _EXP_SERIES[1:]) * rest).muladd(scale, scale - 1.0)
 
 
-def exp(x: Value) -> Value:
+def exp(x: Value, isa: Isa = PORTABLE) -> Value:
     # What rounds to 0 is set aside, since arithmetic that underflows is slow.
     underflows = x < -104.0
     shifted, rest = _split_exponent(select(underflows, 0.0, minimum(x, 89.0)))
-    # In two halves, the power of two reaches both infinity and the subnormal numbers.
-    twos = rounded_integer(shifted)
-    half = twos >> 1
-    power = polynomial(rest, _EXP_SERIES) * _power_of_two(half) * _power_of_two(twos - half)
+    series = polynomial(rest, _EXP_SERIES)
+    if x.lanes == 1 or (power := isa.scale_by_power_of_two(series, shifted - ROUNDER)) is None:
+        # In two halves, the power of two reaches both infinity and the subnormal numbers.
+        twos = rounded_integer(shifted)
+        half = twos >> 1
+        power = series * _power_of_two(half) * _power_of_two(twos - half)
     return select(underflows, 0.0, power)
 
 

@@ -160,6 +160,10 @@ class Isa:
         x = x if least == -inf else self.extreme(x, least, greater=True)
         return x if greatest == inf else self.extreme(x, greatest, greater=False)
 
+    def scale_by_power_of_two(self, x: Value, exponent: Value) -> Value | None:
+        """Returns x * 2**exponent for whole floats, or None if no instruction does that."""
+        return None
+
     def floor_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
         """Returns x * factor + addend on full vectors, rounded once toward minus infinity."""
         raise NotImplementedError

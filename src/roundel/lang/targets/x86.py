@@ -10,7 +10,7 @@ from roundel.lang.syntax import Intrinsic
 from roundel.lang.targets.base import Isa
 from roundel.lang.targets.registry import register_host
 from roundel.lang.types import BF16, BOOL, F32, I8, I16, I32, U8, U16, U32, Type
-from roundel.lang.values import Value, select
+from roundel.lang.values import Operand, Value, select
 
 BFLOAT_FEATURE = "avx512bf16"
 _ROUND_AS_USUAL = 4
@@ -37,6 +37,22 @@ class Avx2(Isa):
     def shuffle_bytes(self, table: Value, indices: Value) -> Value:
         name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
         return _integer_instruction(name[indices.lanes], "shuffle_epi8", U8, table, indices)
+
+    def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
+        """Names the instruction, or LLVM merges both selections into a slow chain of masks."""
+        if not isinstance(b, Value) or a.type.scalar != F32 or not 1 < a.lanes <= self.lanes:
+            return super().extreme(a, b, greater=greater)
+        a, b = a.broadcast_with(b)
+        lanes, name = max(a.lanes, 4), "max" if greater else "min"
+        llvm = {4: f"sse.{name}.ps", 8: f"avx.{name}.ps.256", 16: f"avx512.{name}.ps.512"}[lanes]
+        call = f"_mm{32 * lanes if lanes > 4 else ''}_{name}_ps({{0}}, {{1}})"
+        # The instruction gives its second operand if either is NaN.
+        operands = [b.resized(lanes), a.resized(lanes)]
+        if lanes == 16:
+            operands.append(a.builder.constant(I32, _ROUND_AS_USUAL))
+        intrinsic = Intrinsic(f"llvm.x86.{llvm}", call, "immintrin.h")
+        result = a.builder.intrinsic(intrinsic, F32.of(lanes), *operands)
+        return select(b.not_equal(b), b, result.resized(a.lanes))
 
     def _pack(self, llvm: str, c: str, element: Type, low: Value, high: Value) -> Value:
         name = f"avx512.{llvm}.512" if low.type.bytes == 64 else f"avx2.{llvm}"
@@ -167,6 +183,15 @@ class Avx512(Avx2):
         operands = (x.bitcast(BF16) for x in (inputs, weights))
         intrinsic = Intrinsic(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", "", "")
         return sums.builder.intrinsic(intrinsic, sums.type, sums, *operands)
+
+    def scale_by_power_of_two(self, x: Value, exponent: Value) -> Value | None:
+        if x.lanes != self.lanes:
+            return None
+        call = "_mm512_scalef_ps({0}, {1})"
+        intrinsic = Intrinsic("llvm.x86.avx512.mask.scalef.ps.512", call, "immintrin.h")
+        rest = (x.type, 0), (I16, -1), (I32, _ROUND_AS_USUAL)
+        constants = (x.builder.constant(*constant) for constant in rest)
+        return x.builder.intrinsic(intrinsic, x.type, x, exponent, *constants)
 
     def floor_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
         c = "_mm512_fmadd_round_ps({0}, {1}, {2}, {3})"

@@ -8,7 +8,7 @@ from roundel.kernels.arithmetic.lookup_tables import by_table
 from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.arithmetic.rescale import dequantized, quantized, requantized
 from roundel.kernels.control import Action
-from roundel.kernels.expression import Expression
+from roundel.kernels.expression import Apply, Expression
 from roundel.kernels.kernel import map_views
 from roundel.kernels.lowering.registry import (
     EXPRESSIONS,
@@ -64,8 +64,20 @@ def fake_quant(op: ops.FakeQuant, x: Expression) -> Expression:
     return formulas.fake_quantize(x, *parameters(np.float32, *map(float, op.levels)))
 
 
+def _without_clamp(x: Expression, least: int, greatest: int) -> Expression:
+    """Drops a clamp to the limits at which the cast saturates anyway, as in ONNX's quantization."""
+    for formula, limit in (formulas.minimum, greatest), (formulas.maximum, least):
+        if isinstance(x, Apply) and x.formula is formula:
+            inner, bound = x.arguments
+            if isinstance(bound, View) and bound.value is not None and (bound.value == limit).all():
+                x = inner
+    return x
+
+
 @expresses(ops.Cast)
 def cast(op: ops.Cast, x: Expression) -> Expression:
+    if op.x.dtype is DType.FLOAT32 and op.output.dtype in (DType.INT8, DType.UINT8):
+        x = _without_clamp(x, *op.output.dtype.limits)
     return x if op.x.dtype is op.output.dtype else casts.cast(op.x.dtype, op.output.dtype)(x)
 
 
