@@ -37,7 +37,7 @@ class OnnxBuilder(GraphBuilder):
         self.shape_values = ShapeValues()
         #: The node that computed each tensor, even if it was folded away.
         self.producers: dict[Tensor, Node] = {}
-        #: For the result of a decomposed operator, such as Erf, one node that stands for it all.
+        #: For the result of a decomposed operator, such as QuantizeLinear, one node for it all.
         self.composites: dict[Tensor, Node] = {}
         #: The bits of the constants that the file has in fewer than eight.
         self.narrow_bits: MutableMapping[Tensor, int] = {}

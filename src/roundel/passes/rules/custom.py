@@ -24,8 +24,16 @@ from roundel.passes.engine.build_helpers import floats, int32, transposed, vecto
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.engine.registry import Effect, Use, rule, sweep
 
-#: erf(x) = tanh(x * p(x * x)) within a relative 4e-6. The coefficients of p, highest first.
-_ERF = (3.56189176e-5, -4.47402329e-4, -4.06097761e-4, 0.102851073, 1.12837501)
+#: erf(x) = tanh(x * p(x * x)) within a relative 1e-7. The coefficients of p, highest first.
+_ERF = (
+    1.41852055e-7,
+    -5.66847201e-6,
+    8.76373006e-5,
+    -6.19784573e-4,
+    -1.91830921e-4,
+    0.102769056,
+    1.12837927,
+)
 
 
 @rule("resolve_customop_add", AddV2, use=Use.DEFAULT, any_shape=True)

@@ -1,14 +1,13 @@
 """Converts exponentials, trigonometry and Erf, and recognizes a GELU written with Erf."""
 
-from math import isclose, log, pi, sqrt
+from math import isclose, log, sqrt
 
 from roundel.formats.onnx.registry import OnnxNode, converts
 from roundel.formats.onnx.values import producer_of
 from roundel.ir import DType
-from roundel.ops import make_node
 from roundel.ops.core.value import Value, where
 
-_DIRECT = {"Exp": "EXP", "Log": "LOG", "Sqrt": "SQRT", "Sin": "SIN", "Cos": "COS", "Tanh": "TANH"}
+_DIRECT = {op: op.upper() for op in ("Exp", "Log", "Sqrt", "Sin", "Cos", "Tanh")} | {"Erf": "Erf"}
 #: Beyond this, 1 + x² is x² in float32.
 _LARGE = 2.0**13
 
@@ -95,17 +94,6 @@ def asin(node: OnnxNode, x: Value) -> Value:
 @converts("Acos")
 def acos(node: OnnxNode, x: Value) -> Value:
     return _arctangent(((1 - x) / (1 + x)).apply("SQRT")) * 2
-
-
-@converts("Erf")
-def erf(node: OnnxNode, x: Value) -> Value:
-    """LiteRT has the function only inside GELU. Near zero, dividing it out would lose digits."""
-    scaled = x.clip(-6, 6) * sqrt(2)
-    square = x * x
-    series = x * (2 / sqrt(pi)) * (1 - square * (1 / 3 - square * (1 / 10 - square / 42)))
-    result = where(abs(x) < 0.25, series, scaled.apply("GELU") / scaled * 2 - 1)
-    node.builder.composites[result.tensor] = make_node("Erf", [x.tensor], result.tensor)
-    return result
 
 
 def as_gelu(a: Value, b: Value) -> Value | None:
