@@ -53,7 +53,9 @@ class StateWord(IntEnum):
     INPUTS = 7
     OUTPUTS = 8
     COPIES_OUTPUTS = 9
-    PORTS = 10
+    #: For the `large_output` handler, the number of the port that it is to return.
+    LARGE_PORT = 10
+    PORTS = 11
 
 
 class PortWord(IntEnum):
@@ -73,6 +75,8 @@ class Handlers(NamedTuple):
     busy: Builtin
     #: For a run that has failed. The table is still the caller's.
     fault: Builtin
+    #: For an output in the program's memory that is cheaper to give away than to copy.
+    large_output: Callable[..., Array]
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -128,6 +132,12 @@ class BuiltinState:
     def status(self) -> int:
         """What the last run that failed returned."""
         return int(self._words[StateWord.STATUS])
+
+    def large_output(self, table: Array) -> tuple[int, list[int]]:
+        """Returns the number and the shape of the port that `Handlers.large_output` is for."""
+        number = int(self._words[StateWord.LARGE_PORT])
+        port = self._words[StateWord.PORTS + number * len(PortWord) :].tolist()
+        return number, table[port[PortWord.FIRST_DIM_SLOT] :][: port[PortWord.RANK]].tolist()
 
     def make_builtin(self, address: int, handlers: Handlers, keeping: Sequence[object]) -> Builtin:
         """Binds the function at `address` to this state. `keeping` lives as long as the result."""

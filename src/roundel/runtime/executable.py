@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import NoReturn
 
 import numpy as np
@@ -85,6 +86,24 @@ class _Memory:
             block = self._blocks[number] = aligned_bytes(size)
             slots[Block.ADDRESS], slots[Block.CAPACITY] = block.ctypes.data, size
 
+    def take(self, address: int, size: int) -> Array:
+        """Returns the first bytes of an output's block, and gives the program another block."""
+        number = self._slots[:, Block.ADDRESS].tolist().index(address)
+        block = self._blocks[number]
+        if block.size > 2 * size:
+            return block[:size].copy()
+        fresh = self._blocks[number] = np.empty(block.size, np.uint8)
+        self._slots[number, Block.ADDRESS] = fresh.ctypes.data
+        return block[:size]
+
+
+def _take_output(
+    layout: TableLayout, table: Array, state: BuiltinState, memory: _Memory, *_: Array
+) -> Array:
+    number, shape = state.large_output(table)
+    dtype = layout.outputs[number - len(layout.inputs)].dtype.numpy
+    return memory.take(int(table[number]), prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
 
 class Runner:
     """One table with its memory, which serve one call at a time.
@@ -105,7 +124,9 @@ class Runner:
         self.table = table = executable.new_table(state, spare_slots)
         self._address = executable.library.address(BUILTIN)
         self._state = BuiltinState(manifest, table)
-        self._keeping = executable, state, table, _Memory(manifest, table)
+        memory = _Memory(manifest, table)
+        self._keeping = executable, state, table, memory
+        self._take_output = partial(_take_output, manifest, table, self._state, memory)
         self._on_fault = partial(_handle_fault, executable, table, self._state, on_broken_guard)
         spare = _Spare(partial(Runner, executable, state, on_refusal, on_broken_guard))
         #: Takes contiguous arrays of the right types, and gives `on_refusal` those of other shapes.
@@ -116,7 +137,7 @@ class Runner:
         return self._builtin(fallback, fallback)
 
     def _builtin(self, mismatch: Builtin, busy: Builtin) -> Builtin:
-        handlers = Handlers(mismatch, busy, self._on_fault)
+        handlers = Handlers(mismatch, busy, self._on_fault, self._take_output)
         return self._state.make_builtin(self._address, handlers, self._keeping)
 
 

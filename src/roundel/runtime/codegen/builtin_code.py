@@ -13,6 +13,8 @@ _CONTIGUOUS_AND_ALIGNED = 0x101
 _RELEASE_GIL_FROM_WORK = 20_000_000
 #: Whether this build of CPython can run without the GIL. Before 3.14, Windows has no `abiflags`.
 _FREE_THREADED = "t" in getattr(sys, "abiflags", "") or "free-threading" in sys.version
+#: From this size on, copying an output takes longer than a call to Python.
+_LARGE_OUTPUT_BYTES = 1 << 19
 
 
 class _Array(IntEnum):
@@ -169,9 +171,13 @@ class _BuiltinCode:
             with builder.when(size.value.not_equal(0)):
                 with builder.loop(0, self._port(number, PortWord.RANK).load().to(INDEX)) as axis:
                     size.value *= (self._dims(number) + axis).load()
-                destination = _object_at(self._new_output(number, results))
-                source = _object_at(self.table + number)
-                builder.call("memcpy", _OBJECT, destination, source, size.value)
+                with builder.when(size.value < _LARGE_OUTPUT_BYTES):
+                    destination = _object_at(self._new_output(number, results))
+                    source = _object_at(self.table + number)
+                    builder.call("memcpy", _OBJECT, destination, source, size.value)
+                with builder.otherwise():
+                    (self.state + StateWord.LARGE_PORT).store(builder.index(number).to(I64))
+                    self._put_output(number, self._handle("large_output"), results)
 
     def _new_output(self, number: Index, results: Value) -> Pointer:
         """Puts a new array into the results, and returns where the address of its data is."""
@@ -187,9 +193,12 @@ class _BuiltinCode:
             self._dims(number).value,
             *(null, null, builder.constant(I32, 0), null),  # No strides, data, flags or parent.
         )
-        self._give_up_if(array.equals(null), results)
-        builder.call("PyList_SetItem", I32, results, (number - self.inputs).to(I64), array)
+        self._put_output(number, array, results)
         return _field(array, _Array.DATA)
+
+    def _put_output(self, number: Index, array: Value, results: Value) -> None:
+        self._give_up_if(array.equals(self.null), results)
+        self.builder.call("PyList_SetItem", I32, results, (number - self.inputs).to(I64), array)
 
     def _give_up_if(self, condition: Value, results: Value) -> None:
         """For failures that have already set a Python exception."""
