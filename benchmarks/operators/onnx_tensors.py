@@ -198,7 +198,6 @@ _SEQUENCES = {
         f"s = SplitToSequence<keepdims=0>(x0) "
         f"t = SequenceMap<body=g {_ROW} {{ out = Abs(row) }}>(s) y = ConcatFromSequence<axis=0>(t)"
     ),
-    "Scan": f"y = Scan<num_scan_inputs=1, body=g {_ROW} {{ out = Abs(row) }}>(x0)",
 }
 
 
@@ -206,6 +205,20 @@ _SEQUENCES = {
 def sequences(draw: Draw, op: str) -> Case:
     rows = draw.between(3, 9)
     return graph(_SEQUENCES[op], draw.normal(rows, *draw.shape(1, 1 / rows)), 1)
+
+
+@cases("Scan", "running_sum few_steps")
+def scan(draw: Draw, op: str, variant: str) -> Case:
+    if variant == "few_steps":
+        rows, text = (
+            draw.between(3, 9),
+            f"y = Scan<num_scan_inputs=1, body=g {_ROW} {{ out = Abs(row) }}>(x0)",
+        )
+        return graph(text, draw.normal(rows, *draw.shape(1, 1 / rows)))
+    ports = "(float[N] sum, float[N] row) => (float[N] next, float[N] out)"
+    body = f"g {ports} {{ next = Add(sum, row) out = Identity(next) }}"
+    x = draw.normal(*draw.shape(2))
+    return graph(f"last, y = Scan<num_scan_inputs=1, body={body}>(x0, x1)", x[0].copy(), x)
 
 
 @cases("If")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from roundel.compiler.build_program import build_program
 from roundel.compiler.channel_pruning import without_unread_channels
 from roundel.compiler.lower import LoweredGraph, lower_graph
+from roundel.compiler.planar_layout import with_planar_images
 from roundel.compiler.program import Manifest, Program
 from roundel.compiler.schedule.cache_fusion import fuse_for_cache
 from roundel.compiler.signal_layout import with_signals_as_columns
@@ -131,6 +132,7 @@ def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> S
         target = target.with_strict_floats(graph.strict)
         try:
             optimized = with_signals_as_columns(without_unread_channels(for_session(graph)))
+            optimized = with_planar_images(optimized, target)
             lowered = fuse_for_cache(lower_graph(optimized, target, symbols), target)
             program = build_program(lowered, target, input_shapes)
         except (NeedsStaticShapeError, ShapeUndecidedError):

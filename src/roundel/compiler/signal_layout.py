@@ -70,6 +70,10 @@ def _shape_tensor(shape: Shape) -> Tensor:
     return symbolic_tensor(Tensor("", DType.INT32, (len(shape),)), np.array(shape, object))
 
 
+def reshape_node(x: Tensor, output: Tensor, origin: int | None) -> Node:
+    return replace(make_node("RESHAPE", (x, _shape_tensor(output.shape)), output), origin=origin)
+
+
 class _Rewriter:
     """Rebuilds nodes on columns. A reshape restores each result, and dies if nothing reads it."""
 
@@ -149,5 +153,4 @@ class _Rewriter:
         return column
 
     def _reshape(self, x: Tensor, output: Tensor, origin: int | None) -> None:
-        node = make_node("RESHAPE", (x, _shape_tensor(output.shape)), output)
-        self.nodes.append(replace(node, origin=origin))
+        self.nodes.append(reshape_node(x, output, origin))

@@ -11,14 +11,14 @@ from math import prod
 import numpy as np
 
 from roundel.ir import Array, Dim
-from roundel.ir.dims import is_static, terms_of
+from roundel.ir.dims import always_at_most, is_static, terms_of
 from roundel.kernels.epilogue import contiguous_runs
 from roundel.kernels.gemm.microkernels.bfloat16 import to_bfloat16
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.ragged_rows import as_ragged_rows, row_length, sweep_row
 from roundel.kernels.view import UNSIGNED_OFFSET, View, merge_axes, require_static
 from roundel.lang import U16, Index, Pointer, Value, concatenate
-from roundel.lang.shuffles import pick_lanes
+from roundel.lang.shuffles import pick_lanes, transposed
 from roundel.lang.targets import Isa, Target
 from roundel.lang.types import lanes_for
 
@@ -27,6 +27,7 @@ _UNROLLED_VECTORS = 4
 _MAX_SHUFFLED_LANES = 16
 #: The longest rows that are worth shuffling.
 _MAX_NARROW_WIDTH = 8
+_SHORT_RUN_BYTES, _UNROLLED_RUNS = 32, 8
 
 
 def _as_stored_in(destination: Pointer, value: Value) -> Value:
@@ -92,6 +93,8 @@ class Copy(Kernel):
         read_strides, write_strides = self.source.strides, self.destination.strides
         if (axis := self._axis_to_shuffle(builder.isa)) is not None:
             _shuffle_rows(builder, [self.source], self.destination, axis)
+        elif self._has_short_runs and builder.target.has_fast_vectors:
+            self._copy_short_runs(builder)
         elif write_strides[-1] == 1 and read_strides[-1] in (0, 1):
             with builder.nest(outer, ranged=True) as position:
                 source = builder.pointer(self.source, position)
@@ -109,6 +112,39 @@ class Copy(Kernel):
                 destination = builder.pointer(self.destination, position)
                 value = builder.pointer(self.source, position).load()
                 destination.store(_as_stored_in(destination, value))
+
+    @property
+    def _has_short_runs(self) -> bool:
+        source, destination, width = self.source, self.destination, self.source.shape[-1]
+        is_contiguous = source.strides[-1] == destination.strides[-1] == 1
+        return (
+            is_contiguous
+            and isinstance(width, int)
+            and 0 < width * source.element.bytes < _SHORT_RUN_BYTES
+        )
+
+    def _copy_short_runs(self, builder: KernelBuilder) -> None:
+        """Copies each run, such as an RGB pixel, by overlapping moves in place of masked ones."""
+        *outer, runs, _ = self.destination.shape
+        width = require_static(self.destination.shape[-1])
+        read_step, write_step = self.source.strides[-2], self.destination.strides[-2]
+        # A move may be too long where the next run lies beyond it, and overwrites the surplus.
+        may_overrun = write_step == width and always_at_most(lanes_for(width), read_step)
+        piece = 1 << (width.bit_length() - 1)
+        exact, overrunning = {(0, piece), (width - piece, piece)}, {(0, lanes_for(width))}
+        span = (0, builder.size(runs)) if outer else (builder.start, builder.stop)
+        with builder.nest(outer, ranged=bool(outer)) as position:
+            for first, count in builder.sweep(*span, _UNROLLED_RUNS):
+                read, written = (
+                    builder.offsets_from(builder.pointer(view, [*position, first]))
+                    for view in (self.source, self.destination)
+                )
+                for n in range(count):
+                    for start, size in sorted(
+                        overrunning if may_overrun and n + 1 < count else exact
+                    ):
+                        into = written(n * write_step + start)
+                        into.store(_as_stored_in(into, read(n * read_step + start).load(size)))
 
     def _axis_to_shuffle(self, isa: Isa) -> int | None:
         """Finds an axis whose entries are narrow and close together in the source, if any.
@@ -136,23 +172,53 @@ class Copy(Kernel):
     def _transpose(self, builder: KernelBuilder, axis: int) -> None:
         """Reads along `axis` and writes along the last one, a tile of a few vectors at a time."""
         shape = self.destination.shape
-        lanes = builder.isa.lanes_of(self.source.element)
+        lanes = self._tile_lanes(builder, axis)
         tile_elements = _UNROLLED_VECTORS * lanes
         side = 1 << ((tile_elements.bit_length() - 1) // 2)
         height, width = (dim if isinstance(dim, int) else lanes for dim in (shape[axis], shape[-1]))
         tile_width = min(width, lanes, tile_elements // lanes_for(min(height, side)))
         tile_height = min(height, lanes, tile_elements // lanes_for(tile_width))
+        heights, widths = [tile_height], [tile_width]
+        if self.source.element.bits == 32 and 2 * min(height, width) > lanes > _UNROLLED_VECTORS:
+            heights, widths = [lanes, _UNROLLED_VECTORS], [lanes, _UNROLLED_VECTORS]
         others = [1 if number == axis else dim for number, dim in enumerate(shape[:-1])]
         span = (builder.start, builder.stop) if axis == 0 else (0, builder.size(shape[axis]))
         with builder.nest(others, ranged=axis != 0) as position:
-            for position[axis], height in builder.sweep(*span, tile_height):
-                for column, width in builder.sweep(0, builder.size(shape[-1]), tile_width):
-                    self._permute_tile(builder, [*position, column], axis, height, width)
+            for position[axis], height in builder.sweep(*span, *heights):
+                for column, width in builder.sweep(0, builder.size(shape[-1]), *widths):
+                    is_large = height * width > tile_elements
+                    transpose = self._transpose_square if is_large else self._permute_tile
+                    transpose(builder, [*position, column], axis, height, width)
+
+    def _tile_lanes(self, builder: KernelBuilder, axis: int) -> int:
+        """Bytes in rows of odd length need general shuffles, which are fast only in 128 bits."""
+        sides = self.source.shape[axis], self.source.shape[-1]
+        is_odd = any(
+            isinstance(side, int) and side < _MAX_NARROW_WIDTH and side != lanes_for(side)
+            for side in sides
+        )
+        if is_odd and self.source.element.bits == 8:
+            return _shuffled_lanes(builder.isa, self.source)
+        return builder.isa.lanes_of(self.source.element)
+
+    def _transpose_square(
+        self, builder: KernelBuilder, origin: Sequence[Index], axis: int, height: int, width: int
+    ) -> None:
+        """Transposes as many vectors as they have lanes, so that whole cache lines move."""
+        lanes = builder.isa.lanes
+        source, destination = (builder.pointer(v, origin) for v in (self.source, self.destination))
+        read, written = builder.offsets_from(source), builder.offsets_from(destination)
+        columns = [read(n * self.source.strides[-1]).load(height, lanes) for n in range(width)]
+        rows = transposed(columns + columns[-1:] * (lanes - width))
+        for n, row in enumerate(rows[:height]):
+            written(n * self.destination.strides[axis]).store(
+                _as_stored_in(destination, row), width
+            )
 
     def _permute_tile(
         self, builder: KernelBuilder, origin: Sequence[Index], axis: int, height: int, width: int
     ) -> None:
-        lanes = builder.isa.lanes_of(self.source.element)
+        lanes = self._tile_lanes(builder, axis)
         source, destination = (builder.pointer(v, origin) for v in (self.source, self.destination))
         column_step, row_step = self.source.strides[-1], self.destination.strides[axis]
         cells = [

@@ -9,10 +9,12 @@ from roundel.compiler.patterns.attention import FusedAttention
 from roundel.compiler.patterns.bcq_matmul import FusedBcqMatmul
 from roundel.compiler.patterns.filter_gradient import FilterGradient
 from roundel.compiler.patterns.gated_map import GatedMap
+from roundel.compiler.patterns.gathers import GatherOfConcatenated, GatherOfRuns
 from roundel.compiler.patterns.in_place_update import fuse_in_place_update
 from roundel.compiler.patterns.int8_cache import fuse_int8_cache_update
 from roundel.compiler.patterns.lookup_table import FusedLookupTable
 from roundel.compiler.patterns.operator_graph import OperatorGraph
+from roundel.compiler.patterns.reductions import SumOfTerms, UnboundedExtreme
 from roundel.compiler.patterns.shared_weights import share_weights
 from roundel.compiler.patterns.silu import Silu
 from roundel.compiler.patterns.tied_embedding import fuse_tied_embedding
@@ -31,6 +33,12 @@ _FINDERS = (
     GatedMap.fuse_at,
     ValueRange.fuse_at,
     fuse_tied_embedding,
+)
+_SMALL_FINDERS = (
+    GatherOfConcatenated.fuse_at,
+    GatherOfRuns.fuse_ending_at,
+    SumOfTerms.fuse_at,
+    UnboundedExtreme.fuse_at,
 )
 
 
@@ -55,4 +63,9 @@ def with_fused_patterns(graph: Graph, target: Target = TARGETS["portable"]) -> S
     for op in reversed(dataflow.operators):
         if dataflow.is_available(op):
             FusedLookupTable.fuse_ending_at(op, dataflow)
+    # These come last, so that they take no part of a larger pattern.
+    for op in reversed(dataflow.operators) if target.has_fast_vectors and not graph.strict else ():
+        for find_small in _SMALL_FINDERS:
+            if dataflow.is_available(op):
+                find_small(op, dataflow)
     return dataflow.live_operators()

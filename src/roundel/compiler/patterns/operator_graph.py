@@ -133,6 +133,11 @@ class OperatorGraph:
         return [self._bound[node] for node in live_nodes(nodes, self._use_def.outputs)]
 
 
+def is_number(tensor: Tensor, number: float | Dim) -> bool:
+    """Whether the tensor is a constant of this one element."""
+    return tensor.size == 1 and tensor.value is not None and bool(tensor.value.item() == number)
+
+
 def as_rearrangement(op: Operator | None) -> Transpose | Reshaping | None:
     return op if isinstance(op, Transpose | Reshaping) and has_known_meaning(op) else None
 

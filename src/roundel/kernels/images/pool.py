@@ -51,8 +51,8 @@ class _Pooling(Windowed):
                 yield _Patch([*pixel, channel], [*corner, channel], rows, columns, blocks)
 
         def clipped(batch: list[Index], row: Index, column: Index) -> Iterator[_Patch]:
-            y, rows = _inside(row, row_axis, top, heights, clips_rows)
-            x, columns = _inside(column, column_axis, left, widths, clips_columns)
+            y, rows = clipped_window(row, row_axis, top, heights, clips_rows)
+            x, columns = clipped_window(column, column_axis, left, widths, clips_columns)
             return patches([*batch, row, column], [*batch, y, x], rows, columns)
 
         for batch, first, end in images_in_range(builder, (batches,), window.outputs[0]):
@@ -168,7 +168,7 @@ class PoolWithIndices(_Pooling):
                 )
 
 
-def _inside(
+def clipped_window(
     output: Index, axis: WindowAxis, before: Index, length: Index, is_padded: bool
 ) -> tuple[Index, Index]:
     """Clips an output's window to the image, and returns its first pixel and its size."""

@@ -76,7 +76,7 @@ def _taps(builder: KernelBuilder, table: View, output: Index) -> list[Value]:
     ]
 
 
-def _source_indices(builder: KernelBuilder, table: View, output: Index) -> list[Value]:
+def source_indices(builder: KernelBuilder, table: View, output: Index) -> list[Value]:
     return [place.to(INDEX) for place in _taps(builder, table, output)]
 
 
@@ -84,9 +84,9 @@ def _source_indices(builder: KernelBuilder, table: View, output: Index) -> list[
 class Nearest(_Resize):
     def emit(self, builder: KernelBuilder) -> None:
         for batch, row in self._rows(builder):
-            (y,) = _source_indices(builder, self.input_rows, row)
+            (y,) = source_indices(builder, self.input_rows, row)
             with builder.loop(0, builder.size(self.input_columns.shape[1])) as column:
-                (x,) = _source_indices(builder, self.input_columns, column)
+                (x,) = source_indices(builder, self.input_columns, column)
                 pixel = builder.pointer(self.image, [batch, y, x])
                 self._write_pixel(
                     builder, [batch, row, column], partial(self._load, builder, pixel)
@@ -121,22 +121,32 @@ class Bilinear(_Resize):
             (line + builder.size(self.image.shape[2]) * depth).store(0, builder.isa.lanes)
         for batch, row in self._rows(builder):
             self._weigh_rows(builder, batch, row, lines)
-            with builder.loop(0, builder.size(self.input_columns.shape[1])) as column:
-                places = _source_indices(builder, self.input_columns, column)
-                weights = _taps(builder, self.column_weights, column)
-                terms = [
-                    (line + place * depth, weight)
-                    for place, weight in zip(places, weights, strict=True)
-                    for line in lines
-                ]
-                self._write_pixel(builder, [batch, row, column], partial(self._blend, terms))
+            self._blend_columns(builder, batch, row, lines)
+
+    def _blend_columns(
+        self, builder: KernelBuilder, batch: Index, row: Index, lines: list[Pointer]
+    ) -> None:
+        depth = builder.size(self.image.shape[3])
+        with builder.loop(0, builder.size(self.input_columns.shape[1])) as column:
+            places = source_indices(builder, self.input_columns, column)
+            weights = _taps(builder, self.column_weights, column)
+            terms = [
+                (line + place * depth, weight)
+                for place, weight in zip(places, weights, strict=True)
+                for line in lines
+            ]
+
+            def blended(channel: Index, block: ChannelBlock) -> Value:
+                return self._blend([((at + channel).load(block.lanes), w) for at, w in terms])
+
+            self._write_pixel(builder, [batch, row, column], blended)
 
     def _weigh_rows(
         self, builder: KernelBuilder, batch: Index, row: Index, lines: list[Pointer]
     ) -> None:
         rows = [
             builder.pointer(self.image, [batch, y])
-            for y in _source_indices(builder, self.input_rows, row)
+            for y in source_indices(builder, self.input_rows, row)
         ]
         weights = _taps(builder, self.row_weights, row)
         length = builder.size(product(self.image.shape[2:]))
@@ -151,10 +161,8 @@ class Bilinear(_Resize):
             for line, part in zip(lines, parts, strict=True):
                 (line + start).store(part, count)
 
-    def _blend(
-        self, terms: list[tuple[Pointer, Value]], channel: Index, block: ChannelBlock
-    ) -> Value:
-        loaded = [((pixel + channel).load(block.lanes), weight) for pixel, weight in terms]
+    def _blend(self, loaded: list[tuple[Value, Value]]) -> Value:
+        """Sums the products of values from the lines and their weights."""
         if not self.lines.element.is_float:
             wide = I32 if self.image.element.bits == 8 else I64
             left, right = (value.to(wide) * weight.to(wide) for value, weight in loaded)

@@ -8,7 +8,7 @@ from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View
-from roundel.lang import I64, INDEX, U64, Index, Value, maximum, minimum, select
+from roundel.lang import I64, INDEX, U64, Index, Pointer, Value, maximum, minimum, select
 
 #: How many short slices one iteration of the loop copies.
 _UNROLLED = 4
@@ -106,6 +106,43 @@ class Gather(Kernel):
             source = builder.pointer(self.params, [batch, outer, flat_index])
             destination = builder.pointer(self.output, [batch, outer, pick])
             copy_run(builder, destination, source, builder.size(width))
+
+
+@dataclass(frozen=True)
+class GatherByCoordinates(Kernel):
+    """Checks and gathers in one pass, with a view for each coordinate. Fails with an index."""
+
+    params: View
+    entries: tuple[View, ...]
+    coordinates: tuple[Coordinate, ...]
+    #: The first element of each slice. It has the shape of the entries.
+    output: View
+    width: Dim
+
+    @property
+    def rows(self) -> Dim:
+        return self.output.shape[0]
+
+    def emit(self, builder: KernelBuilder) -> None:
+        *outer, length = self.output.shape
+        width = builder.size(self.width)
+
+        def moved(source: Pointer, position: list[Index], *, varying: bool) -> Pointer:
+            for entry, coordinate in zip(self.entries, self.coordinates, strict=True):
+                if (entry.strides[-1] != 0) == varying:
+                    raw_index = builder.pointer(entry, position).load().to(I64)
+                    index = coordinate.checked(builder, raw_index).to(INDEX)
+                    source += index * builder.size(coordinate.stride)
+            return source
+
+        # Where nothing is moved, no index is at fault.
+        moves = builder.index(builder.size(self.width * length)) > 0
+        with builder.when(moves), builder.nest(outer, ranged=True) as row:
+            first = moved(builder.pointer(self.params), row, varying=False)
+            for start, count in builder.sweep(0, builder.size(length), _UNROLLED):
+                for position in ([*row, start + n] for n in range(count)):
+                    source = moved(first, position, varying=True)
+                    copy_run(builder, builder.pointer(self.output, position), source, width)
 
 
 @dataclass(frozen=True)

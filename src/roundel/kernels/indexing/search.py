@@ -7,10 +7,11 @@ from roundel.ir import Dim, DType
 from roundel.kernels.copy import copy_run
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View
-from roundel.lang import I64, INDEX, U32, U64, Index, Value, select
+from roundel.lang import I64, INDEX, U32, U64, Index, Value, concatenate, select
 
 #: The odd constants of SplitMix64's finalizer, which spreads evenly spaced keys as well as any.
 _MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_SEARCHED_TOGETHER = 8
 
 
 @dataclass(frozen=True)
@@ -124,21 +125,30 @@ class SortedLookup(Kernel):
         return builder.pointer(self.keys, [place]).load().to(I64)
 
     def emit(self, builder: KernelBuilder) -> None:
+        together = _SEARCHED_TOGETHER if builder.target.has_fast_vectors else 1
+        for first, count in builder.sweep(builder.start, builder.stop, together):
+            queries = [builder.pointer(self.queries, [first + n]).load() for n in range(count)]
+            places = self._places(builder, concatenate(queries).to(I64))
+            for n, query in enumerate(queries):
+                self._answer(builder, first + n, query.to(I64), places.lane(n).to(INDEX))
+
+    def _places(self, builder: KernelBuilder, queries: Value) -> Value:
+        """Counts the keys below each lane. All searches take the same steps, without branches."""
+        place_type = INDEX if queries.lanes == 1 else I64
+        left = builder.variable(builder.index(builder.size(self.values.shape[0])).to(place_type))
+        places = builder.variable(builder.constant(place_type.of(queries.lanes), 0))
+        with builder.while_(lambda: left.value > 0):
+            half = left.value >> 1
+            keys = builder.isa.look_up(builder.pointer(self.keys), places.value + half).to(I64)
+            places.value = select(keys < queries, places.value + (left.value - half), places.value)
+            left.value = half
+        return places.value
+
+    def _answer(self, builder: KernelBuilder, row: Index, query: Value, place: Value) -> None:
         count, width = map(builder.size, self.values.shape)
-        with builder.loop(builder.start, builder.stop) as row:
-            query = builder.pointer(self.queries, [row]).load().to(I64)
-            low, high = (builder.variable(builder.index(end)) for end in (0, count))
-            with builder.while_(lambda: low.value < high.value):
-                middle = low.value + ((high.value - low.value) >> 1)
-                is_before = self._key(builder, middle) < query
-                low.value = select(is_before, middle + 1, low.value)
-                high.value = select(is_before, high.value, middle)
-            hit, destination = (builder.pointer(view, [row]) for view in (self.hits, self.output))
-            hit.store(0)
-            copy_run(builder, destination, builder.pointer(self.default).load(), width)
-            with (
-                builder.when(low.value < count),
-                builder.when(self._key(builder, low.value).equals(query)),
-            ):
-                hit.store(1)
-                copy_run(builder, destination, builder.pointer(self.values, [low.value]), width)
+        hit, destination = (builder.pointer(view, [row]) for view in (self.hits, self.output))
+        hit.store(0)
+        copy_run(builder, destination, builder.pointer(self.default).load(), width)
+        with builder.when(place < count), builder.when(self._key(builder, place).equals(query)):
+            hit.store(1)
+            copy_run(builder, destination, builder.pointer(self.values, [place]), width)

@@ -1,16 +1,19 @@
 """Finds the k greatest of each row in order, with a heap of the best so far, in O(n log k)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from roundel.ir import DType
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
-from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.indexing.heap import Heap, HeapEntry
 from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View
 from roundel.lang import I32, INDEX, Index, Value, select
 
 _ONE = ChannelBlock.of(1)
+_FILTERED_VECTORS = 2
 
 
 def sort_key(x: Value) -> Value:
@@ -23,7 +26,7 @@ def sort_key(x: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class TopK(Kernel):
+class Ranking(Kernel):
     """Ranks each row, which has at least k elements.
 
     NaN is greatest; ties go to the lower index.
@@ -34,6 +37,23 @@ class TopK(Kernel):
     #: [rows, k], both.
     values: Epilogue
     indices: View
+
+    def load(
+        self, builder: KernelBuilder, row: Index, index: Index, block: ChannelBlock = _ONE
+    ) -> Value:
+        return load_block(builder, self.x, builder.pointer(self.x, [row, index]), block)
+
+    def write_result(
+        self, builder: KernelBuilder, source: Index, row: Index, place: Index, index: Value
+    ) -> None:
+        """Stores an index, and the value that it has in the row `source` of `x`."""
+        builder.pointer(self.indices, [row, place]).store(index.to(self.indices.element))
+        value = self.load(builder, source, index.to(INDEX))
+        EpilogueWriter(builder, self.values, [row, place]).write([OutputVector((), _ONE, value)])
+
+
+@dataclass(frozen=True)
+class TopK(Ranking):
     #: Scratch for the heap: [k], both.
     heap_keys: View
     heap_indices: View
@@ -56,23 +76,32 @@ class TopK(Kernel):
             with builder.loop(0, k) as index:
                 heap.write(index, self._entry(builder, source, index))
             heap.heapify(k)
-            with builder.loop(k, builder.size(self.x.shape[1])) as index:
+            for index in self._contenders(builder, heap, source):
                 entry = self._entry(builder, source, index)
                 with builder.when(entry.key > heap.read(0).key):
                     heap.sift_down(entry, 0, k)
             # The worst leaves first, so the outputs fill from the end.
             with builder.loop(0, k) as iteration:
-                last, leaving = k - 1 - iteration, heap.read(0).index
-                builder.pointer(self.indices, [row, last]).store(leaving.to(self.indices.element))
-                value = self._load(builder, source, leaving.to(INDEX))
-                EpilogueWriter(builder, self.values, [row, last]).write(
-                    [OutputVector((), _ONE, value)]
-                )
+                last = k - 1 - iteration
+                self.write_result(builder, source, row, last, heap.read(0).index)
                 heap.sift_down(heap.read(last), 0, last)
 
-    def _load(self, builder: KernelBuilder, row: Index, index: Index) -> Value:
-        return load_block(builder, self.x, builder.pointer(self.x, [row, index]), _ONE)
+    def _contenders(self, builder: KernelBuilder, heap: Heap, row: Index) -> Iterator[Index]:
+        """Yields the indices from k on, but skips whole vectors in which nothing beats the root."""
+        start, stop = builder.size(self.indices.shape[1]), builder.size(self.x.shape[1])
+        if builder.target.has_fast_vectors and self.x.strides[1] == 1:
+            size = _FILTERED_VECTORS * builder.isa.lanes
+            end = stop - (stop - start) % size
+            with builder.loop(start, end, size) as first:
+                blocks = blocks_of(size, builder.isa.lanes)
+                vectors = [self.load(builder, row, first + block.start, block) for block in blocks]
+                greatest = ReduceOp.MAX.across_lanes(sort_key(ReduceOp.MAX.pairwise(vectors)))
+                with builder.when(greatest > heap.read(0).key), builder.loop(0, size) as offset:
+                    yield first + offset
+            start = end
+        with builder.loop(start, stop) as index:
+            yield index
 
     def _entry(self, builder: KernelBuilder, row: Index, index: Index) -> HeapEntry:
-        key = sort_key(self._load(builder, row, index))
+        key = sort_key(self.load(builder, row, index))
         return HeapEntry(key, builder.index(index).to(I32))

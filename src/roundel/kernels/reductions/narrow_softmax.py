@@ -30,8 +30,8 @@ _GRAIN = 16
 def is_narrow(x: View, target: Target) -> bool:
     rows, classes = x.shape
     is_long = not isinstance(rows, int) or rows >= _GRAIN
-    has_vectors = target.isa.lanes > 1 and not target.options.minimize_ram
-    return is_long and has_vectors and isinstance(classes, int) and classes <= _MAX_CLASSES
+    has_few_classes = isinstance(classes, int) and classes <= _MAX_CLASSES
+    return is_long and has_few_classes and target.has_fast_vectors
 
 
 @dataclass(frozen=True)

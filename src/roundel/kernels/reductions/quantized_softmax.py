@@ -16,8 +16,8 @@ from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.reductions.reduce import lanes_along
 from roundel.kernels.reductions.softmax import RowKernel
-from roundel.kernels.view import View
-from roundel.lang import F32, I32, I64, Value, maximum, minimum, select
+from roundel.kernels.view import View, require_static
+from roundel.lang import F32, I32, I64, Index, Value, maximum, minimum, select
 from roundel.ops.nn.softmax import EXPONENT_BITS, SUM_INTEGER_BITS
 from roundel.ops.numerics.fixed_point import INT32_MAX
 
@@ -149,6 +149,43 @@ class ByteLogSoftmax(_LutSoftmax):
             return shifted_half_away(exponent - logarithm, EXPONENT_BITS - 4)
 
         return normalize
+
+
+@dataclass(frozen=True)
+class VectorizedByteLogSoftmax(ByteLogSoftmax):
+    """Takes a few rows at a time, so that their logarithms share one long chain of arithmetic."""
+
+    #: Scratch: [row, column] for the exponents, and [row] for the sums and then their logarithms.
+    exponent_rows: View
+    sums: View
+
+    def emit(self, builder: KernelBuilder) -> None:
+        lanes, sums = lanes_along(builder, self.x), builder.pointer(self.sums)
+        together = require_static(self.sums.shape[0])
+        with builder.loop(builder.start, builder.stop, together) as first:
+            count = minimum(builder.stop - first, together)
+            sums.store(_MIN_SUM, together)
+            with builder.loop(0, count) as n:
+                (sums + n).store(self._look_up_row(builder, first + n, n))
+            sums.store(log_of_sum(maximum(sums.load(together), _MIN_SUM)))
+            with builder.loop(0, count) as n:
+                logarithm = (sums + n).load()
+                for column, block, exponents in self.vectors(builder, self.exponent_rows, n, lanes):
+                    steps = shifted_half_away(exponents.to(I64) - logarithm, EXPONENT_BITS - 4)
+                    EpilogueWriter(builder, self.epilogue, [first + n, column]).write(
+                        [OutputVector((), block, steps.to(I32))]
+                    )
+
+    def _look_up_row(self, builder: KernelBuilder, row: Index, place: Index) -> Value:
+        """Stores a row's exponents, and returns the sum of its exponentials."""
+        greatest = self.greatest(builder, row).to(I64)
+        total = builder.variable(builder.constant(I64, 0))
+        for column, _, x in self.vectors(builder, self.x, row, 1):
+            distance = greatest - x.to(I64)
+            total.value += self._term(builder, distance)
+            exponent = builder.pointer(self.exponents, [distance]).load()
+            builder.pointer(self.exponent_rows, [place, column]).store(exponent)
+        return total.value
 
 
 @dataclass(frozen=True)

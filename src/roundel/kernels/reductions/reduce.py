@@ -1,6 +1,6 @@
 """Reduces some axes of a view, vectorizing along whichever axis is contiguous in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from roundel.ir import Dim, DType
@@ -13,8 +13,11 @@ from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer, summatio
 from roundel.kernels.reductions.ordered import OrderedFold
 from roundel.kernels.view import View, as_rows, merge_axes
 from roundel.lang import I32, I64, Index, Pointer, Value, Variable, maximum, minimum, select
+from roundel.lang.shuffles import reduce_each
 from roundel.lang.targets import Target
 from roundel.lang.types import lanes_for
+
+_SHORT_ROW_VECTORS = 8
 
 
 def lanes_along(builder: KernelBuilder, view: View) -> int:
@@ -93,21 +96,50 @@ class Reduce(_Reduction):
         # Vectors run along whichever axis has neighbours in memory: a kept one or a folded one.
         along_kept = self.span.strides[-1] != 1 or (self.firsts.strides[-1] == 1 and width != 1)
         along_kept = along_kept and self.epilogue.output.strides[-1] == 1
-        lanes = builder.isa.lanes if along_kept else 1
+        side_by_side = not (along_kept or ordered) and self._has_short_rows(builder)
+        lanes = builder.isa.lanes if along_kept or side_by_side else 1
         count = builder.size(product(self.span.shape))
         views = views_in((self.firsts, self.epilogue, self.reducer))
         with builder.nest(outer, ranged=True) as position:
-            for column, blocks in sweep_blocks(builder, builder.size(width), lanes, views):
+            tiles = sweep_blocks(builder, builder.size(width), lanes, views)
+            if side_by_side:
+                tiles = (
+                    (column, [ChannelBlock.of(size)])
+                    for column, size in builder.sweep(0, builder.size(width), lanes)
+                )
+            for column, blocks in tiles:
                 origin = [*position, column]
                 if ordered:
                     accumulators = self._fold_in_order(builder, origin, blocks, along_kept)
                 elif along_kept:
                     accumulators = self._fold_vectors(builder, origin, blocks)
+                elif side_by_side:
+                    accumulators = [self._fold_rows(builder, origin, blocks[0].length)]
                 else:
                     accumulators = [self._fold_span(builder, origin)]
                 results = (self.reducer.finish(accumulator, count) for accumulator in accumulators)
                 vectors = [OutputVector((), *both) for both in zip(blocks, results, strict=True)]
                 EpilogueWriter(builder, self.epilogue, origin).write(vectors)
+
+    def _has_short_rows(self, builder: KernelBuilder) -> bool:
+        """Whether the horizontal reduction at the end of each row would take much of the time."""
+        length = self.span.shape[-1]
+        return (
+            builder.target.has_fast_vectors
+            and self.span.strides == (1,)
+            and self.epilogue.output.strides[-1] == 1
+            and isinstance(length, int)
+            and 1 < length <= _SHORT_ROW_VECTORS * builder.isa.lanes
+            and not (self.reducer.wide_total or self.span.element.bits == 64)
+        )
+
+    def _unrolling(self, builder: KernelBuilder, accumulators: int = 1) -> int:
+        """Returns how many terms to combine as a tree, which hides the latency of a maximum.
+
+        A sum takes them one by one, so that its order is the same in every kind of tile.
+        """
+        is_extreme = self.reducer.fold in (ReduceOp.MAX, ReduceOp.MIN)
+        return max(4 // accumulators, 1) if is_extreme and builder.target.has_fast_vectors else 1
 
     def _operands(
         self, builder: KernelBuilder, origin: Sequence[Index], block: ChannelBlock
@@ -121,18 +153,27 @@ class Reduce(_Reduction):
     def _fold_vectors(
         self, builder: KernelBuilder, origin: Sequence[Index], blocks: Sequence[ChannelBlock]
     ) -> list[Value]:
+        fold = self.reducer.fold
         accumulators = self._totals(builder, [block.lanes for block in blocks])
         operands = [self._operands(builder, origin, block) for block in blocks]
         step, spacing = builder.size(self.span.strides[-1]), builder.size(self.firsts.strides[-1])
         for first, length, partial in self._chunks(builder, origin, accumulators, 1):
-            with builder.loop(0, length) as index:
-                line = first + index * step
+            for index, count in builder.sweep(0, length, self._unrolling(builder, len(blocks))):
+                lines = [first + (index + n) * step for n in range(count)]
                 for accumulator, block, block_operands in zip(
                     partial, blocks, operands, strict=True
                 ):
-                    loaded = load_block(builder, self.firsts, line + block.start * spacing, block)
-                    term = self.reducer.term_of(builder, self.span, loaded, block_operands)
-                    accumulator.value = self.reducer.fold.combine(accumulator.value, term)
+                    loaded = (
+                        load_block(builder, self.firsts, line + block.start * spacing, block)
+                        for line in lines
+                    )
+                    term = fold.pairwise(
+                        [
+                            self.reducer.term_of(builder, self.span, x, block_operands)
+                            for x in loaded
+                        ]
+                    )
+                    accumulator.value = fold.combine(accumulator.value, term)
         return [accumulator.value for accumulator in accumulators]
 
     def _fold_span(self, builder: KernelBuilder, origin: Sequence[Index]) -> Value:
@@ -141,13 +182,39 @@ class Reduce(_Reduction):
         operands = self._operands(builder, origin, ChannelBlock.of(1))
         step = builder.size(self.span.strides[-1])
         for first, length, (accumulator,) in self._chunks(builder, origin, accumulators, lanes):
-            for index, count, limit in sweep_row(builder, length, lanes):
-                loaded = load_block(
-                    builder, self.span, first + index * step, ChannelBlock(0, count, lanes, limit)
-                )
-                term = self.reducer.term_of(builder, self.span, loaded, operands)
-                accumulator.value = fold.combine(accumulator.value, fold.masked(term, count, limit))
+            for index, count, limit in sweep_row(builder, length, lanes, self._unrolling(builder)):
+                terms = [
+                    self._term(builder, first + index * step + start, block, operands)
+                    for start in range(0, count, lanes)
+                    for block in [ChannelBlock(0, min(count - start, lanes), lanes, limit)]
+                ]
+                accumulator.value = fold.combine(accumulator.value, fold.pairwise(terms))
         return fold.across_lanes(accumulators[0].value)
+
+    def _term(
+        self,
+        builder: KernelBuilder,
+        first: Pointer,
+        block: ChannelBlock,
+        operands: Mapping[View, Value],
+    ) -> Value:
+        """Returns the terms of one vector of a row, with the identity in any spare lanes."""
+        loaded = load_block(builder, self.span, first, block)
+        term = self.reducer.term_of(builder, self.span, loaded, operands)
+        return self.reducer.fold.masked(term, block.length, block.limit)
+
+    def _fold_rows(self, builder: KernelBuilder, origin: Sequence[Index], rows: int) -> Value:
+        """Reduces several rows in `_fold_span`'s order, but with shared horizontal shuffles."""
+        fold, lanes = self.reducer.fold, lanes_along(builder, self.span)
+        accumulators = self._accumulators(builder, [lanes] * rows)
+        operands = [self._operands(builder, origin, ChannelBlock(n, 1, 1)) for n in range(rows)]
+        first, spacing = builder.pointer(self.firsts, origin), self.firsts.strides[-1]
+        for index, count in builder.sweep(0, builder.size(self.span.shape[0]), lanes):
+            address, block = builder.offsets_from(first + index), ChannelBlock(0, count, lanes)
+            for row, accumulator in enumerate(accumulators):
+                term = self._term(builder, address(row * spacing), block, operands[row])
+                accumulator.value = fold.combine(accumulator.value, term)
+        return reduce_each([accumulator.value for accumulator in accumulators], fold.combine)
 
     def _fold_in_order(
         self,

@@ -1,19 +1,30 @@
-"""Computes the float softmax of each row, subtracting the row's maximum for stability."""
+"""Computes the float softmax and log-softmax of each row, less its maximum for stability."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from roundel.ir import Dim
 from roundel.kernels.epilogue import load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.map import interleaved
 from roundel.kernels.ragged_rows import sweep_row
 from roundel.kernels.reductions.fold import ReduceOp, loaded_type, summation_chunks
 from roundel.kernels.reductions.ordered import OrderedFold
 from roundel.kernels.reductions.reduce import lanes_along
 from roundel.kernels.view import View
-from roundel.lang import F32, Index, Value
-from roundel.lang.libm.exponential import exp_of_negative
+from roundel.lang import F32, Index, Value, select
+from roundel.lang.libm.exponential import exp_of_negative, log1p
+
+_UNROLLED = 4
+
+
+class RowVector(NamedTuple):
+    column: Index
+    block: ChannelBlock
+    value: Value
 
 
 @dataclass(frozen=True)
@@ -32,25 +43,42 @@ class RowKernel(Kernel):
 
     def vectors(
         self, builder: KernelBuilder, view: View, row: Index, lanes: int, *chunk: Index
-    ) -> Iterator[tuple[Index, ChannelBlock, Value]]:
+    ) -> Iterator[RowVector]:
         """Yields the vectors of a whole row, or of the chunk with the given start and length."""
+        for (vector,) in self.tiles(builder, view, row, lanes, 1, *chunk):
+            yield vector
+
+    def tiles(
+        self, builder: KernelBuilder, view: View, row: Index, lanes: int, most: int, *chunk: Index
+    ) -> Iterator[list[RowVector]]:
+        """Like `vectors`, but yields up to `most` at a time, where the target has room for that."""
         start, length = chunk or (0, builder.size(view.shape[1]))
-        for offset, count, limit in sweep_row(builder, length, lanes):
-            column, block = start + offset, ChannelBlock(0, count, lanes, limit)
-            yield (
-                column,
-                block,
-                load_block(builder, view, builder.pointer(view, [row, column]), block),
-            )
+        most = most if builder.target.has_fast_vectors else 1
+        for offset, count, limit in sweep_row(builder, length, lanes, most):
+            tile = []
+            for first in range(0, count, lanes):
+                column = start + offset + first
+                block = ChannelBlock(0, min(count - first, lanes), lanes, limit)
+                loaded = load_block(builder, view, builder.pointer(view, [row, column]), block)
+                tile.append(RowVector(column, block, loaded))
+            yield tile
 
     def greatest(self, builder: KernelBuilder, row: Index) -> Value:
+        lanes, fold = lanes_along(builder, self.x), ReduceOp.MAX
+        greatest = builder.variable(fold.identity(builder, loaded_type(self.x).of(lanes)))
+        for tile in self.tiles(builder, self.x, row, lanes, _UNROLLED):
+            terms = [fold.masked(x, block.length, block.limit) for _, block, x in tile]
+            greatest.value = fold.combine(greatest.value, fold.pairwise(terms))
+        return fold.across_lanes(greatest.value)
+
+    def with_exponentials(
+        self, builder: KernelBuilder, row: Index, exponent: Callable[[Value], Value], *chunk: Index
+    ) -> Iterator[tuple[RowVector, Value]]:
+        """Yields each vector, and e to the power of a function of it that is at most 0."""
         lanes = lanes_along(builder, self.x)
-        greatest = builder.variable(ReduceOp.MAX.identity(builder, loaded_type(self.x).of(lanes)))
-        for _, block, x in self.vectors(builder, self.x, row, lanes):
-            greatest.value = ReduceOp.MAX.combine(
-                greatest.value, ReduceOp.MAX.masked(x, block.length, block.limit)
-            )
-        return ReduceOp.MAX.across_lanes(greatest.value)
+        for tile in self.tiles(builder, self.x, row, lanes, _UNROLLED, *chunk):
+            streams = [partial(exp_of_negative, exponent(vector.value)) for vector in tile]
+            yield from zip(tile, interleaved(builder, streams), strict=True)
 
 
 @dataclass(frozen=True)
@@ -72,10 +100,9 @@ class FloatSoftmax(RowKernel):
         self, builder: KernelBuilder, row: Index, greatest: Value, *chunk: Index
     ) -> Iterator[tuple[Value, ChannelBlock]]:
         """Stores the exponentials of a row or a chunk. Yields each vector and its block."""
-        for column, block, x in self.vectors(
-            builder, self.x, row, lanes_along(builder, self.x), *chunk
+        for (column, block, _), exponentials in self.with_exponentials(
+            builder, row, lambda x: (x - greatest) * self.beta, *chunk
         ):
-            exponentials = exp_of_negative((x - greatest) * self.beta)
             builder.pointer(self.output, [row, column]).store(
                 exponentials, block.length, block.limit
             )
@@ -86,10 +113,10 @@ class FloatSoftmax(RowKernel):
         zeros = builder.constant(F32.of(lanes), 0)
         total = builder.variable(zeros)
         for chunk in summation_chunks(builder, builder.size(self.x.shape[1]), lanes):
-            partial = builder.variable(zeros)
+            part = builder.variable(zeros)
             for exponentials, block in self._store(builder, row, greatest, *chunk):
-                partial.value += ReduceOp.SUM.masked(exponentials, block.length, block.limit)
-            total.value += partial.value
+                part.value += ReduceOp.SUM.masked(exponentials, block.length, block.limit)
+            total.value += part.value
         return ReduceOp.SUM.across_lanes(total.value)
 
     def _store_and_sum_in_order(self, builder: KernelBuilder, row: Index, greatest: Value) -> Value:
@@ -99,3 +126,34 @@ class FloatSoftmax(RowKernel):
         list(self._store(builder, row, greatest))
         fold = OrderedFold(builder, ReduceOp.SUM, stored, lanes=builder.isa.lanes)
         return fold.over(builder.size(self.x.shape[1]))[0]
+
+
+@dataclass(frozen=True)
+class FloatLogSoftmax(RowKernel):
+    """Counts the maxima apart: each weighs 1, and adding that would round small weights away."""
+
+    output: View
+
+    def emit(self, builder: KernelBuilder) -> None:
+        with builder.loop(builder.start, builder.stop) as row:
+            greatest = self.greatest(builder, row)
+            logarithm = log1p(self._sum_less_one(builder, row, greatest))
+            for column, block, x in self.vectors(builder, self.x, row, builder.isa.lanes):
+                result = x - greatest - logarithm
+                builder.pointer(self.output, [row, column]).store(result, block.length, block.limit)
+
+    def _sum_less_one(self, builder: KernelBuilder, row: Index, greatest: Value) -> Value:
+        lanes, fold = lanes_along(builder, self.x), ReduceOp.SUM
+        zeros = builder.constant(F32.of(lanes), 0)
+        total, ties = builder.variable(zeros), builder.variable(zeros)
+        for chunk in summation_chunks(builder, builder.size(self.x.shape[1]), lanes):
+            part = builder.variable(zeros)
+            for (_, block, x), weight in self.with_exponentials(
+                builder, row, lambda x: x - greatest, *chunk
+            ):
+                weight = fold.masked(weight, block.length, block.limit)
+                is_greatest = (x - greatest).equals(0.0)
+                part.value += select(is_greatest, 0.0, weight)
+                ties.value += select(is_greatest, weight, 0.0)
+            total.value += part.value
+        return fold.across_lanes(total.value) + (fold.across_lanes(ties.value) - 1.0)

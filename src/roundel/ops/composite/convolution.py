@@ -17,6 +17,8 @@ from roundel.ops.composite.windows import Window, as_image, equals_same_padding,
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.value import Value, concatenate, int32s, stack
 
+_MAX_SPLIT_GROUPS = 16
+
 
 def _fixed(dim: Dim) -> int:
     if not isinstance(dim, int):
@@ -121,6 +123,8 @@ def convolve_transposed(
     """Filters are [in, out / groups, *taps]. The window's pads go around the full output."""
     window_axes, pads = window.window_axes, window.pads(x)
     is_dilated = any(window_axis.dilation > 1 for window_axis in window_axes)
+    if 1 < groups <= _MAX_SPLIT_GROUPS and filters.shape[0] != groups and not rounds_once:
+        return _transposed_by_groups(x, filters, bias, window, groups)
     if groups != 1 or is_dilated or (x.rank > 4 and (rounds_once or window_axes[0].stride == 1)):
         return _by_convolution(x, filters, bias, window, groups, rounds_once=rounds_once)
     if x.rank > 4:
@@ -150,6 +154,15 @@ def convolve_transposed(
     if bias and is_extended:
         return result + bias.reshape([*bias.shape, *[1] * (x.rank - 2)])
     return result
+
+
+def _transposed_by_groups(
+    x: Value, filters: Value, bias: Value | None, window: Window, groups: int
+) -> Value:
+    """Gives each group a transposed convolution of its own, which multiplies no inserted zero."""
+    biases = bias.split(groups, 0) if bias else [None] * groups
+    parts = zip(x.split(groups, 1), filters.split(groups, 0), biases, strict=True)
+    return concatenate([convolve_transposed(*part, window) for part in parts], 1)
 
 
 def _transposed_by_planes(x: Value, filters: Value, bias: Value | None, window: Window) -> Value:

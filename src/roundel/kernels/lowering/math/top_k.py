@@ -4,7 +4,7 @@ from roundel.ir.dims import product
 from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT
-from roundel.kernels.indexing.top_k import TopK
+from roundel.kernels.indexing.short_top_k import fastest_top_k
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.reductions.arg_extreme import ArgExtreme
@@ -26,4 +26,5 @@ def top_k(op: ranking.TopK, context: LoweringContext) -> list[Kernel]:
     x, values, indices = (
         context.view(t).reshaped([rows, t.shape[-1]]) for t in (op.x, *op.outputs)
     )
-    return [TopK.of(x, Epilogue.of(values, rescaled(RESULT, op.x, op.output)), indices)]
+    epilogue = Epilogue.of(values, rescaled(RESULT, op.x, op.output))
+    return [fastest_top_k(context.target, x, epilogue, indices)]

@@ -7,6 +7,7 @@ from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.images.pool import Pool, PoolWithIndices
+from roundel.kernels.images.separable_pool import separable_pool
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
@@ -19,6 +20,13 @@ def _window(op: pooling.Pooling, context: LoweringContext) -> Window:
     return Window.over(context.view(op.x), op.output.shape[1:3], op.window_axes, op.padding_mode)
 
 
+def _pooled(
+    op: pooling.Pool, context: LoweringContext, reducer: Reducer, result: Expression
+) -> list[Kernel]:
+    operands = _window(op, context), context.epilogue(result), reducer
+    return separable_pool(context.target, *operands) or [Pool(*operands)]
+
+
 def _is_global(op: pooling.Pool) -> bool:
     return op.output.shape[1:3] == (1, 1) and op.x.shape[1:3] == (op.filter_height, op.filter_width)
 
@@ -26,7 +34,7 @@ def _is_global(op: pooling.Pool) -> bool:
 @lowers(pooling.MaxPool2D, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def max_pool(op: pooling.MaxPool2D, context: LoweringContext) -> list[Kernel]:
     result = clamp(rescaled(RESULT, op.x, op.output), *op.bounds)
-    return [Pool(_window(op, context), context.epilogue(result), Reducer(ReduceOp.MAX))]
+    return _pooled(op, context, Reducer(ReduceOp.MAX), result)
 
 
 @lowers(pooling.AveragePool2D, layouts=Layouts.BORDERED, fuses_epilogue=always)
@@ -44,14 +52,14 @@ def average_pool(op: pooling.AveragePool2D, context: LoweringContext) -> list[Ke
     if context.target.options.threads > 1 and may_reorder and _is_global(op):
         mean = Reducer(ReduceOp.SUM, average=Average.REAL)
         return reduced(context.target, mean, context.view(op.x), [1, 2], context.epilogue(result))
-    return [Pool(_window(op, context), context.epilogue(result), reducer)]
+    return _pooled(op, context, reducer, result)
 
 
 @lowers(pooling.L2Pool2D, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def l2_pool(op: pooling.L2Pool2D, context: LoweringContext) -> list[Kernel]:
     reducer = Reducer(ReduceOp.SUM, square(subtract_zero_point(op.x)), Average.REAL, wide=True)
     result = round_to_output(sqrt(RESULT), op.output, op.fused_activation_function, op.unit)
-    return [Pool(_window(op, context), context.epilogue(result), reducer)]
+    return _pooled(op, context, reducer, result)
 
 
 @lowers(pooling.MaxPoolWithArgmax, layouts=Layouts.BORDERED)

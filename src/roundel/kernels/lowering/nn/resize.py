@@ -7,20 +7,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.ir import DType
+from roundel.ir import Dim, DType
 from roundel.ir.dims import divide_exactly, is_static
 from roundel.kernels.arithmetic.float_fallback import round_to_output, subtract_zero_point
 from roundel.kernels.arithmetic.rescale import rescaled
+from roundel.kernels.copy import Copy
+from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT
+from roundel.kernels.images.flat_rows import by_flat_rows, has_few_channels
 from roundel.kernels.images.resize import Bilinear, Nearest
+from roundel.kernels.images.resize_rows import BilinearByRows, NearestByRows, RowTaps, by_element
 from roundel.kernels.images.resize_tables import FillResizeTables
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
-from roundel.kernels.view import View
+from roundel.kernels.view import View, require_static
+from roundel.lang.targets import Target
 from roundel.ops.nn.resize import WEIGHT_BITS, Resize, ResizeBilinear, ResizeNearestNeighbor
 
 #: A byte times two weights with this many bits of fraction is exact in float32, as are the sums.
 _EXACT_WEIGHT_BITS = 7
+#: Enlarging by one of these gives coordinates that are exact in float32.
+_EXACT_FACTORS = tuple(1 << bits for bits in range(_EXACT_WEIGHT_BITS))
 
 
 class _Tables(NamedTuple):
@@ -55,15 +62,49 @@ def _has_exact_weights(op: ResizeBilinear, axis: int) -> bool:
     if _is_fixed(op, axis):
         return not (op.taps(axis).weights * 2**_EXACT_WEIGHT_BITS % 1).any()
     factor = divide_exactly(op.output.shape[axis], op.x.shape[axis])
-    return not op.align_corners and factor in [1 << bits for bits in range(_EXACT_WEIGHT_BITS)]
+    return not op.align_corners and factor in _EXACT_FACTORS
+
+
+def _row_taps(x: View, columns: _Tables, target: Target) -> RowTaps | None:
+    """Returns None unless vectors should run along the rows, which takes a fixed width."""
+    indices = columns.indices.value
+    if indices is None or not has_few_channels(x, target):
+        return None
+    return RowTaps.of(indices, require_static(x.shape[3]), target.isa)
+
+
+def _line_length(x: View, taps: RowTaps | None, target: Target) -> Dim:
+    return x.shape[2] * x.shape[3] + max(taps.vectors if taps else 0, 1) * target.isa.lanes
+
+
+def _as_repetition(op: ResizeNearestNeighbor, x: View, epilogue: Epilogue) -> Copy | None:
+    """Returns a strided copy, if the resize only repeats each pixel a power of two times."""
+    output = epilogue.output
+    if op.align_corners or epilogue.expression is not RESULT:
+        return None
+    for axis in (2, 1):
+        factor = divide_exactly(output.shape[axis], x.shape[axis]) if x.shape[axis] != 0 else None
+        if factor is None or factor not in _EXACT_FACTORS:
+            return None
+        x, output = x.expanded(axis + 1), output.divided(axis, x.shape[axis], factor)
+    return Copy.of(x, output)
 
 
 @lowers(ResizeNearestNeighbor, layouts=Layouts.BORDERED, fuses_epilogue=always, shape_generic=True)
 def nearest_neighbor(op: ResizeNearestNeighbor, context: LoweringContext) -> list[Kernel]:
     epilogue = context.epilogue(rescaled(RESULT, op.x, op.output))
-    rows, columns = _tables(op, 1), _tables(op, 2)
-    resize = Nearest(context.view(op.x), epilogue, rows.indices, columns.indices)
-    return [*rows.setup, *columns.setup, resize]
+    x, rows, columns = context.view(op.x), _tables(op, 1), _tables(op, 2)
+    if has_few_channels(x, context.target) and (repeating := _as_repetition(op, x, epilogue)):
+        return [repeating]
+    if not (taps := _row_taps(x, columns, context.target)):
+        return [*rows.setup, *columns.setup, Nearest(x, epilogue, rows.indices, columns.indices)]
+    dtype = DType.FLOAT32 if x.element.is_float else DType.INT32
+    line = View.scratch(dtype, (_line_length(x, taps, context.target),))
+    tables = rows.indices, columns.indices
+    return [
+        *rows.setup,
+        *by_flat_rows(epilogue, dtype, lambda e: NearestByRows(x, e, *tables, taps, line)),
+    ]
 
 
 @lowers(ResizeBilinear, layouts=Layouts.BORDERED, fuses_epilogue=always, shape_generic=True)
@@ -86,10 +127,17 @@ def bilinear(op: ResizeBilinear, context: LoweringContext) -> list[Kernel]:
     weight_type = DType.INT32 if op.in_fixed_point or avoids_floats else DType.FLOAT32
     rows, columns = _tables(op, 1, weight_type), _tables(op, 2, weight_type)
     assert rows.weights and columns.weights
-    length = op.x.shape[2] * op.x.shape[3] + context.target.isa.lanes
-    lines = View.scratch(weight_type, (2 if needs_two_lines else 1, length))
-    tables = rows.indices, columns.indices, rows.weights, columns.weights
-    resize = Bilinear(
-        context.view(op.x), context.epilogue(result), *tables, lines, rounds=not op.rescales
+    x, epilogue, target = context.view(op.x), context.epilogue(result), context.target
+    taps, rounds = _row_taps(x, columns, target), not op.rescales
+    lines = View.scratch(weight_type, (2 if needs_two_lines else 1, _line_length(x, taps, target)))
+    tables = rows.indices, columns.indices, rows.weights
+    if taps is None or columns.weights.value is None:
+        resize = Bilinear(x, epilogue, *tables, columns.weights, lines, rounds)
+        return [*rows.setup, *columns.setup, resize]
+    channels = require_static(x.shape[3])
+    weights = View.constant(by_element(columns.weights.value, channels, target.isa.lanes))
+    dtype = DType.FLOAT32 if x.element.is_float or op.rescales else DType.INT32
+    kernels = by_flat_rows(
+        epilogue, dtype, lambda e: BilinearByRows(x, e, *tables, weights, lines, rounds, taps)
     )
-    return [*rows.setup, *columns.setup, resize]
+    return [*rows.setup, *kernels]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from roundel.ir import Array, DType
-from roundel.ir.dims import product
+from roundel.ir.dims import product, size_hint
 from roundel.kernels.arithmetic.float_fallback import round_to_output
 from roundel.kernels.arithmetic.formulas import add, clamp, subtract
 from roundel.kernels.arithmetic.transcendental import exp, log1p
@@ -20,12 +20,15 @@ from roundel.kernels.reductions.narrow_softmax import (
     is_narrow,
 )
 from roundel.kernels.reductions.reduce import Reduce
-from roundel.kernels.reductions.softmax import FloatSoftmax
+from roundel.kernels.reductions.softmax import FloatLogSoftmax, FloatSoftmax
 from roundel.kernels.view import View
 from roundel.lang import Value
 from roundel.lang.targets import Isa
 from roundel.lang.values import select
 from roundel.ops.nn.softmax import LogSoftmax, Softmax, SoftmaxBase
+
+#: Shorter rows are faster in passes over the whole tensor, which take several rows at a time.
+_LONG_ROW = 64
 
 
 def _matrices(op: SoftmaxBase, context: LoweringContext) -> tuple[View, View]:
@@ -76,12 +79,19 @@ def _except_at_zero(_: Isa, gap: Value, weight: Value) -> Value:
 
 @lowers(LogSoftmax, layouts=Layouts.UNSIGNED)
 def log_softmax(op: LogSoftmax, context: LoweringContext) -> list[Kernel]:
-    x, output = _matrices(op, context)
+    (x, output), target = _matrices(op, context), context.target
     if op.x.dtype is not DType.FLOAT32:
         common = x, _epilogue(op, output), _table(op.exponentials())
         if op.has_tflite_scale:
-            return [quantized.ByteLogSoftmax(*common, _table(op.exponents()))]
+            exponents = _table(op.exponents())
+            if not target.has_fast_vectors:
+                return [quantized.ByteLogSoftmax(*common, exponents)]
+            sums = View.scratch(DType.INT64, (target.isa.lanes // 2,))
+            rows = View.scratch(DType.INT32, (*sums.shape, x.shape[1]))
+            return [quantized.VectorizedByteLogSoftmax(*common, exponents, rows, sums)]
         return [quantized.RealLogSoftmax(*common, op.x.scale)]
+    if target.has_fast_vectors and not target.options.strict and size_hint(x.shape[1]) >= _LONG_ROW:
+        return [FloatLogSoftmax(x, output)]
     # The greatest weighs exactly 1. Added to it, small weights would be rounded away.
     greatest, ties, logarithm = (View.scratch(DType.FLOAT32, (x.shape[0], 1)) for _ in range(3))
     gap = subtract(RESULT, greatest)

@@ -1,0 +1,76 @@
+"""ONNX operators that import as several, which the compiler puts together again."""
+
+import numpy as np
+import pytest
+
+import roundel
+from roundel.compiler.pipeline import run_stages_as_declared
+from roundel.lang.targets import TARGETS
+from roundel.ops.core.linking import link
+from tests.support.engines import assert_agree
+from tests.support.models.onnx_models import assert_imports, onnxruntime_session, write_onnx
+
+CONSTANTS = {"pads": [0, 0, 2, 1, 0, 0, 3, 2], "sizes": [2, 18, 7, 50], "last": [3]}
+
+
+def steps_of(path):
+    stages = run_stages_as_declared(link(roundel.load(path)._ir), TARGETS["avx2"])
+    return ["+".join(step.info.operators) for step in stages.lowered.steps]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "steps"),
+    [
+        ("y = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(x)", ["MAX_POOL_2D"]),
+        ("y = AveragePool<kernel_shape=[2, 3]>(x)", ["AVERAGE_POOL_2D"]),
+        ('y = Resize<mode="linear">(x, , , sizes)', ["RESIZE_BILINEAR"]),
+        ("y = SpaceToDepth<blocksize=2>(x)", ["TRANSPOSE"]),
+        ("y = DepthToSpace<blocksize=3>(x)", ["TRANSPOSE"]),
+        ('y = Pad<mode="edge">(x, pads)', ["GATHER_OF_RUNS"]),
+        ('y = Pad<mode="wrap">(x, pads)', ["GATHER_OF_RUNS"]),
+        ("y = ReduceMax(x, last)", ["REDUCE_EXTREME"]),
+        ("y = ReduceL1(x, last)", ["SUM_OF_TERMS"]),
+        ("a = Exp(x) b = Neg(a) c = Sigmoid(a) y = Max(b, c)", ["EXP+NEG+LOGISTIC+MAXIMUM"]),
+    ],
+)
+def test_they_take_one_pass_over_the_image(tmp_path, rng, nodes, steps):
+    text = f"g (float[2, 18, 12, 22] x) => (float y) {{ {nodes} }}"
+    path = write_onnx(tmp_path / "m.onnx", text, **CONSTANTS)
+    assert steps_of(path) == steps
+    x = rng.standard_normal((2, 18, 12, 22), np.float32)
+    x[1, 2, 3] = -np.inf if "ReduceMax" in nodes else 0
+    assert_agree(roundel.Session(path).run(x), onnxruntime_session(path)(x))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_gathered_elements_wrap_and_are_checked(tmp_path, rng, axis):
+    text = (
+        f"g (float[7, 7] x, int64[6, 5] i) => (float y) {{ y = GatherElements<axis={axis}>(x, i) }}"
+    )
+    path = write_onnx(tmp_path / "m.onnx", text)
+    assert steps_of(path) == ["GATHER_BY_COORDINATES"]
+    x, indices = rng.standard_normal((7, 7), np.float32), rng.integers(-7, 7, (6, 5))
+    session = roundel.Session(path)
+    assert_agree(session.run(x, indices), onnxruntime_session(path)(x, indices))
+    for wrong in 7, -8:
+        indices[5, 4] = wrong
+        with pytest.raises(roundel.InputError, match=f"index {wrong}"):
+            session.run(x, indices)
+
+
+def test_a_grouped_transposed_convolution_multiplies_no_zeros(tmp_path, rng):
+    text = """g (float[1, 4, 5, 6] x) => (float y) {
+        y = ConvTranspose<group=2, strides=[2, 2], pads=[1, 1, 1, 1]>(x, w, b) }"""
+    x, w, b = (rng.standard_normal(s, np.float32) for s in ((1, 4, 5, 6), (4, 3, 3, 3), 6))
+    path = write_onnx(tmp_path / "m.onnx", text, w=w, b=b)
+    assert_imports(path, [x])
+    assert steps_of(path).count("TRANSPOSE_CONV") == 2
+
+
+def test_large_outputs_whose_size_depends_on_data_stay_the_callers(tmp_path):
+    text = "g (int64 start, int64 stop) => (int64[n] y) { y = Range(start, stop, one) }"
+    session = roundel.Session(write_onnx(tmp_path / "m.onnx", text, one=1))
+    bounds = [(0, 300_000), (5, 300_000), (9, 80_000), (1, 4), (7, 900_000), (8, 900_000)]
+    outputs = [session.run(*map(np.array, ends))[0] for ends in bounds]
+    for ends, output in zip(bounds, outputs, strict=True):
+        np.testing.assert_array_equal(output, np.arange(*ends), strict=True)
