@@ -173,3 +173,19 @@ def test_two_run_time_int8_matrices_use_the_int16_dot(dtype, left, right, transp
     assert "Map" in kernels_of(case.model)
     assert_native_agrees(*case)
     assert_agree(run_as_c(*case, BEST[0]), interpret(*case))
+
+
+def test_activations_that_read_their_input_twice_join_the_epilogue():
+    sketch = Sketch(dtype=F32)
+    per_channel = sketch.operand([19], constant=True)
+    gates = (
+        lambda x: sketch.add("LOGISTIC", sketch.add("MUL", x, per_channel)),
+        lambda x: sketch.add("TANH", sketch.add("ABS", sketch.add("EXP", x))),
+    )
+    x = sketch.operand([1, 5, 4, 19])
+    for gate in gates:
+        x = sketch.weighted("CONV_2D", x, [19, 1, 1, 19])
+        x = sketch.add("MUL", gate(x), x)
+    case = sketch.case(x)
+    assert len(compiled(case.model).manifest.steps) == 2
+    assert_native_agrees(*case, BEST)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from roundel.compiler.patterns.attention import FusedAttention
 from roundel.compiler.patterns.bcq_matmul import FusedBcqMatmul
 from roundel.compiler.patterns.filter_gradient import FilterGradient
+from roundel.compiler.patterns.gated_activation import GatedActivation
 from roundel.compiler.patterns.gated_map import GatedMap
 from roundel.compiler.patterns.gathers import GatherOfConcatenated, GatherOfRuns
 from roundel.compiler.patterns.in_place_update import fuse_in_place_update
@@ -16,7 +17,6 @@ from roundel.compiler.patterns.lookup_table import FusedLookupTable
 from roundel.compiler.patterns.operator_graph import OperatorGraph
 from roundel.compiler.patterns.reductions import SumOfTerms, UnboundedExtreme
 from roundel.compiler.patterns.shared_weights import share_weights
-from roundel.compiler.patterns.silu import Silu
 from roundel.compiler.patterns.tied_embedding import fuse_tied_embedding
 from roundel.compiler.patterns.token_quantization import fuse_token_quantization
 from roundel.compiler.patterns.value_range import ValueRange
@@ -56,7 +56,7 @@ def with_fused_patterns(graph: Graph, target: Target = TARGETS["portable"]) -> S
             fuse_token_quantization(op, dataflow, target)
     for op in () if graph.strict else dataflow.operators:
         if dataflow.is_available(op):
-            Silu.fuse_at(op, dataflow)
+            GatedActivation.fuse_ending_at(op, dataflow)
     if target.options.minimize_ram:
         share_weights(dataflow)
     # From the end, so that each table covers as many operators as it can.

@@ -102,9 +102,9 @@ def _times_sigmoid(x: Value, gate: Value) -> Value:
 
 
 @Formula
-def silu(_: Isa, x: Value) -> Value:
-    """Returns x times its sigmoid, as accurately as `libm` does."""
-    return _times_sigmoid(x, x)
+def times_sigmoid(_: Isa, x: Value, gate: Value) -> Value:
+    """Is SiLU if the gate is x. It is as accurate as `libm`'s sigmoid."""
+    return _times_sigmoid(x, gate)
 
 
 @Formula
