@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fuzz.differential.generator import F32, GraphGenerator
 from fuzz.differential.steps.control import loop
-from fuzz.differential.steps.layers import CHANNELS, convolution, depthwise, wide_block
+from fuzz.differential.steps.layers import CHANNELS, convolution, depthwise, large_layer, wide_block
 from fuzz.differential.steps.patterns import attention, branches, layer_with_epilogue
 from fuzz.differential.steps.registry import StepKind, StepWeights
 from roundel.ir import DType
@@ -28,7 +28,8 @@ class Profile(NamedTuple):
 
 
 def random_profile(g: GraphGenerator) -> Profile:
-    return g.pick(*[_anything] * 4, _wide_image, _wide_image, _large_image, _sequence, _control)(g)
+    aimed = _wide_image, _wide_image, _large_image, _many_channels, _sequence, _control
+    return g.pick(*[_anything] * 4, *aimed)(g)
 
 
 def _anything(g: GraphGenerator) -> Profile:
@@ -57,6 +58,14 @@ def _large_image(g: GraphGenerator) -> Profile:
     side = g.pick(40, 40, 40, 96)
     shape = 1, side - g.between(0, 12), side - g.between(0, 12), g.pick(3, 4, 8)
     return Profile(g.pick(F32, F32, F32, *_INTEGERS), shape, _CONVOLUTIONS, 3)
+
+
+def _many_channels(g: GraphGenerator) -> Profile:
+    """Aims at the GEMMs for large layers."""
+    image = 1, g.between(4, 10), g.between(4, 10), g.between(40, 200)
+    tokens = g.pick(1, 1, 2), g.between(10, 50), g.between(90, 600)
+    weights: StepWeights = {**_RARELY, StepKind.ELEMENTWISE: 1, large_layer: 600}
+    return Profile(g.pick(*[F32] * 20, *_INTEGERS), g.pick(image, tokens), weights, 3)
 
 
 def _control(g: GraphGenerator) -> Profile:

@@ -1,5 +1,6 @@
 """Runs one case: mutates one of a seed's files, and uses them as a user would."""
 
+import json
 import shutil
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,15 @@ class Seed(NamedTuple):
     use: Callable[[], object]
     #: More files, which are never mutated.
     beside: Mapping[str, bytes] = {}
+
+
+def written_files(pattern: str) -> dict[str, bytes]:
+    """Returns the contents of the current folder's files that match."""
+    return {path.as_posix(): path.read_bytes() for path in sorted(Path().glob(pattern))}
+
+
+def as_json(document: object) -> bytes:
+    return json.dumps(document, indent=1).encode()
 
 
 def attempt(seeds: Sequence[Seed], number: int, folder: Path) -> str:

@@ -2,29 +2,37 @@
 
 import io
 import re
+import struct
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import PurePath
 from random import Random
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
 
 from fuzz.readers.generic_mutators import (
+    INTEGERS,
     NAMES,
+    REALS,
     WIDE_INTEGERS,
+    a_few,
     mutate_bytes,
     mutate_json,
     mutate_text,
 )
 from fuzz.readers.model_mutators import mutate_flatbuffer, mutate_onnx, mutate_recipe
+from roundel.formats.package.compiled import checksum
 from roundel.ir import Array
 
 _TYPES = ["|O", "<U0", "<U3", "|S0", "|V0", "|V4", ">f4", "<f2", "<f16", "<c8", "|b1", "<M8[s]"]
 _ODD_TYPES = [[("a", "<f4")], [], ("<f4", (2,)), ("<f4",), "(0,)f4", "<U999999999", "f4,f4", None]
 #: Where the contents of a `.npy` file start, as NumPy writes one.
 _NPY_HEADER_BYTES = 128
+_PACKAGE_TRAILER = struct.Struct("<3q8s")
 
 
 def mutate(name: str, content: bytes, rng: Random) -> bytes:
@@ -39,7 +47,9 @@ def _mutate_zip(content: bytes, rng: Random) -> bytes:
     """Mutates one entry, and recomputes the checksums so that the mutation gets past them."""
     written = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(written, "w") as new:
-        chosen = rng.choice(old.infolist())
+        # A program's JSON has far more to it than the other entries of a .pt2 file.
+        programs = [entry for entry in old.infolist() if entry.filename.endswith("/model.json")]
+        chosen = rng.choice(old.infolist() + programs * 20)
         for entry in old.infolist():
             stored = old.read(entry)
             if entry is chosen and rng.random() < 0.9:
@@ -115,14 +125,57 @@ def _mutate_safetensors(content: bytes, rng: Random) -> bytes:
     return len(header).to_bytes(8, "little") + header + content[end:]
 
 
+def _mutate_gguf(content: bytes, rng: Random) -> bytes:
+    """Changes numbers of the header in place: a length, a type, a value, a letter or an offset."""
+    changed = bytearray(content)
+    for _ in a_few(rng):
+        parts = rng.choice(_gguf_fields(content))
+        # The last part is the value. Most changes to the others only break the framing.
+        dtype, count, offset = rng.choice([parts[-1]] * 4 + [rng.choice(parts)])
+        part, place = np.frombuffer(changed, dtype, count, offset), rng.randrange(count)
+        near = [part[place].item() + step for step in (-1, 1)]
+        choices = REALS if dtype.kind == "f" else rng.choice([near, WIDE_INTEGERS])
+        part[place] = np.array(rng.choice(choices)).astype(dtype)
+    return bytes(changed)
+
+
+@cache
+def _gguf_fields(content: bytes) -> list[list[tuple[np.dtype[Any], int, int]]]:
+    """Returns the type, count and offset of each part of each key, and of some tensors' entries."""
+    from gguf import GGUFReader
+
+    with NamedTemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        reader = GGUFReader(file.name)
+    start = reader.data.ctypes.data
+    return [
+        [(part.dtype, part.size, part.ctypes.data - start) for part in field.parts if part.size]
+        for field in (*reader.fields.values(), *(tensor.field for tensor in reader.tensors[::4]))
+    ]
+
+
+def _mutate_compiled(content: bytes, rng: Random) -> bytes:
+    """Mutates the index, and recomputes its checksum so that the mutation gets past that."""
+    offset, size, _, magic = _PACKAGE_TRAILER.unpack(content[-_PACKAGE_TRAILER.size :])
+    index = bytearray(content[offset : offset + size])
+    numbers = [n for n in range(size - 8) if index[n] and not any(index[n + 2 : n + 8])]
+    struct.pack_into("<q", index, rng.choice(numbers), rng.choice(INTEGERS))
+    changed = mutate_bytes(bytes(index), rng) if rng.random() < 0.3 else bytes(index)
+    trailer = _PACKAGE_TRAILER.pack(offset, len(changed), checksum(changed), magic)
+    return content[:offset] + changed + content[offset + size : -len(trailer)] + trailer
+
+
 _BY_SUFFIX: dict[str, Callable[[bytes, Random], bytes]] = {
     **dict.fromkeys([".circle", ".tflite"], mutate_flatbuffer),
     **dict.fromkeys([".json", "MANIFEST", ".language"], mutate_json),
-    **dict.fromkeys([".cfg", ".ini", ".part", ".txt", ".jinja"], mutate_text),
-    **dict.fromkeys([".zip", ".npz"], _mutate_zip),
+    **dict.fromkeys([".cfg", ".ini", ".part", ".txt", ".jinja", ".csv", ".tsv"], mutate_text),
+    **dict.fromkeys([".zip", ".npz", ".pt2"], _mutate_zip),
     ".onnx": mutate_onnx,
     ".recipe": mutate_recipe,
     ".npy": _mutate_npy,
+    ".gguf": _mutate_gguf,
+    ".roundel": _mutate_compiled,
     ".h5": _mutate_hdf5,
     ".safetensors": _mutate_safetensors,
 }

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import chdir
 
-from fuzz.readers import model_files, other_files
+from fuzz.readers import language_files, model_files, other_files
 from fuzz.readers.case import Seed
 
 #: Each is called in an empty folder, and is told whether to be thorough.
@@ -13,11 +13,18 @@ KINDS: dict[str, Callable[[bool], list[Seed]]] = {
     "onnx": model_files.onnx_models,
     "recipe": model_files.recipes,
     "package": model_files.packages,
+    "compiled": model_files.compiled_packages,
+    "pt2": model_files.exported_programs,
     "arrays": other_files.arrays,
     "images": other_files.images,
+    "tables": other_files.tables,
+    "sound": other_files.recordings,
+    "metadata": other_files.descriptions,
     "settings": other_files.settings,
     "training": other_files.training,
-    "language": other_files.language_models,
+    "language": language_files.checkpoints,
+    "gguf": language_files.gguf_files,
+    "chat": language_files.conversations,
 }
 
 

@@ -1,20 +1,25 @@
 """Builds seed models in each format. `thorough` adds many more, and the corpus's if it is set."""
 
+import io
 import json
 import os
 import warnings
 import zipfile
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from fuzz.readers.case import Seed
+import roundel
+from fuzz.readers.case import Seed, written_files
 from fuzz.readers.using import use_model
 from roundel import RoundelError
+from roundel.cli.deploy import show_package
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import serialize
+from roundel.formats.pytorch.pt2 import load_program
 from roundel.ir import Array, Model
 from tests.support.cases import FAMILIES, examples
 from tests.support.models.control_flow import accumulator, choice, counted
@@ -137,3 +142,35 @@ def packages(thorough: bool) -> list[Seed]:
         seeds.append(_alone("m.zip", write_zip(Path("m.zip"), entries).read_bytes()))
         seeds.append(Seed(files, partial(use_model, ".")))
     return seeds
+
+
+def compiled_packages(thorough: bool) -> list[Seed]:
+    """A package is code, which only `inspect` may be given without trust."""
+
+    def inspect() -> None:
+        with redirect_stdout(io.StringIO()):
+            show_package("p", as_json=False)
+
+    seeds = []
+    for model in _control_flow()[: None if thorough else 1]:
+        roundel.compile(roundel.Model(model), "p", platform="x86_64-linux", target="portable")
+        seeds.append(Seed(written_files("p/*.roundel"), inspect, written_files("p/*/*")))
+    return seeds
+
+
+def exported_programs(thorough: bool) -> list[Seed]:
+    """Converting a program takes PyTorch a second, so most are only loaded."""
+    import torch
+
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.LayerNorm(3), torch.nn.Flatten(0))
+    sizes = ({0: torch.export.Dim("batch")},)
+    torch.export.save(
+        torch.export.export(module, (torch.ones(2, 4),), None, dynamic_shapes=sizes), "m.pt2"
+    )
+    loaded = Seed(written_files("m.pt2"), lambda: load_program(Path("m.pt2").read_bytes()))
+    if not thorough:
+        return [loaded]
+    # This imports the exporter, which takes longer than a case may.
+    use_model("m.pt2")
+    return [*[loaded] * 3, loaded._replace(use=partial(use_model, "m.pt2"))]

@@ -1,6 +1,5 @@
-"""Builds seed files for the readers of data, settings, checkpoints and language models."""
+"""Builds seed files for the readers of data, settings and training checkpoints."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,17 +8,19 @@ from pathlib import Path
 import numpy as np
 
 import roundel
-from fuzz.readers.case import Seed
+from fuzz.readers.case import Seed, as_json, written_files
 from fuzz.readers.using import use_model
 from roundel.api.model import ir_of
 from roundel.compat.onecc.plan import Overrides, plan_configuration
 from roundel.compat.onecc.workflow import plan_workflows
 from roundel.compiler.program import Port
 from roundel.data import open_data
+from roundel.data.description import Description
+from roundel.data.request import for_model
 from roundel.formats.arrays import read_arrays
 from roundel.ir import DType, Symbol
 from roundel.training.fitting import Progress
-from tests.support.models.llama import TEMPLATE, tiny_llama
+from tests.support.models.with_metadata import colour_classifier, described
 from tests.support.training import labelled, perceptron, train, training_metadata
 
 _PICTURE = Port("x", DType.FLOAT32, (1, 4, 4, 3))
@@ -82,15 +83,6 @@ _QUANTIZATION = {
 }
 
 
-def _written(pattern: str) -> dict[str, bytes]:
-    paths = sorted(Path().glob(pattern))
-    return {path.as_posix(): path.read_bytes() for path in paths}
-
-
-def _json(document: object) -> bytes:
-    return json.dumps(document, indent=1).encode()
-
-
 def _read_samples(name: str, port: Port, resize: str | None = None) -> None:
     mean = 0 if resize else None
     for _ in open_data(roundel.Data(name, mean=mean, resize=resize, limit=100), [port]):
@@ -114,18 +106,20 @@ def arrays(_thorough: bool) -> list[Seed]:
     listing = {"d.txt": b'# samples\none.npy\n\n"one.raw"\n./one.raw\n'}
     return [
         *(
-            Seed(_written(name), partial(_read_samples, name, port))
+            Seed(written_files(name), partial(_read_samples, name, port))
             for name in ("d.npy", "d.npz")
             for port in _PORTS
         ),
-        *(Seed(_written(n), partial(read_arrays, n)) for n in ("d.npy", "d.npz")),
-        *(Seed(_written(n), partial(_read_samples, n, _PICTURE)) for n in ("d.h5", "raw.h5")),
-        Seed(_written("pixels.npz"), partial(_read_samples, "pixels.npz", _PICTURE, "crop")),
-        Seed(listing | _written("one.*"), partial(_read_samples, "d.txt", _PICTURE)),
+        *(Seed(written_files(n), partial(read_arrays, n)) for n in ("d.npy", "d.npz")),
+        *(Seed(written_files(n), partial(_read_samples, n, _PICTURE)) for n in ("d.h5", "raw.h5")),
+        Seed(written_files("pixels.npz"), partial(_read_samples, "pixels.npz", _PICTURE, "crop")),
+        Seed(listing | written_files("one.*"), partial(_read_samples, "d.txt", _PICTURE)),
     ]
 
 
 def images(_thorough: bool) -> list[Seed]:
+    import imagecodecs
+    import tifffile
     from PIL import Image
 
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 7, 3), np.uint8))
@@ -135,11 +129,69 @@ def images(_thorough: bool) -> list[Seed]:
         picture.save(f"colour{suffix}", exif=rotation.tobytes())
     for mode in ("P", "LA", "I;16"):
         picture.convert("L").convert(mode).save(f"{mode[0]}.png")
+    deep = np.asarray(picture).astype(np.uint16) * 257
+    Path("deep.png").write_bytes(imagecodecs.png_encode(deep))
+    tifffile.imwrite("deep.tiff", deep, compression="zlib")
+    tifffile.imwrite("float.tiff", deep / np.float32(65535), photometric="rgb")
     return [
         Seed({name: content}, partial(_read_samples, name, _PICTURE, resize))
-        for name, content in _written("*").items()
+        for name, content in written_files("*").items()
         for resize in ("crop", "8")
     ]
+
+
+def tables(_thorough: bool) -> list[Seed]:
+    texts = {
+        "named.csv": 'a,b,"c",label\n1,2.5,3,cat\n4,-5,6e1,dog\n',
+        "commas.csv": "Readings\na;b;c\n1,5;2;3\n4;5,25;6\n",
+        "plain.tsv": "1\t2\t3\n4\t5\t6\n",
+    }
+    ports = [
+        Port("x", DType.FLOAT32, (1, 3)),
+        Port("x", DType.INT8, (1, 3), 0.5, -3),
+        Port("x", DType.FLOAT32, (1, Symbol("steps").dim, 3)),
+    ]
+    return [
+        Seed({name: text.encode()}, partial(_read_samples, name, port))
+        for name, text in texts.items()
+        for port in ports
+    ]
+
+
+def recordings(_thorough: bool) -> list[Seed]:
+    import soundfile
+
+    sound = np.random.default_rng(0).uniform(-1, 1, (16, 2))
+    for encoding in ("PCM_U8", "PCM_16", "PCM_24", "FLOAT", "DOUBLE"):
+        soundfile.write(f"{encoding}.wav", sound, 16_000, encoding)
+    ports = [
+        Port("x", DType.FLOAT32, (1, Symbol("time").dim)),
+        Port("x", DType.INT16, (1, 16, 2)),
+        Port("x", DType.INT8, (1, 16), 1 / 128, 0),
+    ]
+    return [
+        Seed({name: content}, partial(_read_samples, name, port))
+        for name, content in written_files("*").items()
+        for port in ports
+    ]
+
+
+def descriptions(_thorough: bool) -> list[Seed]:
+    """Returns a model's TFLite metadata and its file of labels, which say how to read images."""
+    from PIL import Image
+
+    model = described(colour_classifier(), [127.5] * 3, [127.5], ["red", "green", "blue"])
+    Path("d/red").mkdir(parents=True)
+    Image.new("RGB", (4, 4), "red").save("d/red/a.png")
+
+    def read_images() -> None:
+        metadata = tuple((name, Path(name).read_bytes()) for name, _ in model.metadata)
+        attachments = (("labels.txt", Path("labels.txt").read_bytes()),)
+        changed = replace(model, metadata=metadata, attachments=attachments)
+        for _ in open_data(for_model("d", Description(changed), "scored"), [_PICTURE]):
+            pass
+
+    return [Seed(dict(model.metadata + model.attachments), read_images, written_files("d/*/*"))]
 
 
 def settings(_thorough: bool) -> list[Seed]:
@@ -147,18 +199,20 @@ def settings(_thorough: bool) -> list[Seed]:
     model, cfg, part = perceptron(), {"a.cfg": _CFG.encode()}, {"a.part": _PART.encode()}
     Path("a.part").write_text(_PART)
     roundel.partition(model, "a.part", ".")
-    parts = _written("*.circle")
+    parts = written_files("*.circle")
     quantize = partial(roundel.quantize, roundel.calibrate(model, labelled()[0]), config="q.json")
     return [
         Seed(cfg, partial(plan_configuration, Path("a.cfg"), Overrides())),
         Seed(
-            {"w.json": _json(_WORKFLOW)}, partial(plan_workflows, Path("w.json"), Overrides()), cfg
+            {"w.json": as_json(_WORKFLOW)},
+            partial(plan_workflows, Path("w.json"), Overrides()),
+            cfg,
         ),
         Seed(part, partial(roundel.partition, model, "a.part", "parts")),
-        Seed({"q.json": _json(_QUANTIZATION)}, quantize),
+        Seed({"q.json": as_json(_QUANTIZATION)}, quantize),
         *(
             Seed({name: content}, partial(use_model, name), parts)
-            for name, content in _written("*.conn.*").items()
+            for name, content in written_files("*.conn.*").items()
         ),
     ]
 
@@ -178,26 +232,5 @@ def training(_thorough: bool) -> list[Seed]:
 
     with suppress(KeyboardInterrupt):
         run(checkpoint_every=1, progress=stop)
-    resumed = Seed(_written("run.npz"), run)
+    resumed = Seed(written_files("run.npz"), run)
     return [resumed, resumed, Seed({"metadata": training_metadata()}, train_as_stored)]
-
-
-def _reply(model: roundel.Model) -> str:
-    return roundel.LanguageModel(model, engine="reference").generate("Hi", max_tokens=2).text
-
-
-def language_models(_thorough: bool) -> list[Seed]:
-    scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
-    scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
-    tiny_llama(".", shards=2, rope_scaling=scaling, **sizes)
-    Path("chat_template.jinja").write_text(TEMPLATE)
-    checkpoint, converted = _written("*"), ir_of(roundel.convert(Path.cwd()))
-
-    def reply_as_stored() -> None:
-        metadata = tuple((name, Path(f"{name}").read_bytes()) for name, _ in converted.metadata)
-        _reply(roundel.Model(replace(converted, metadata=metadata)))
-
-    from_folder = Seed(checkpoint, lambda: _reply(roundel.convert(Path.cwd())))
-    entries = {f"{name}": content for name, content in converted.metadata}
-    return [from_folder, from_folder, Seed(entries, reply_as_stored)]

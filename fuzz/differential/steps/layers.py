@@ -143,6 +143,18 @@ def wide_block(g: GraphGenerator, x: Tensor) -> Tensor:
     return g.add("ADD", x, y) if x.shape == y.shape else y
 
 
+@step(StepKind.LAYER, 0.05)
+def large_layer(g: GraphGenerator, x: Tensor) -> Tensor:
+    """Adds a layer with sums long enough for K blocking and Winograd's inner product to apply."""
+    channels, depth = g.between(48, 300), static_dim(x, -1)
+    if x.rank == 4:
+        x, (taps, options) = _image(g, x), _window(g)
+        operands = parameters(g, x, [channels, *taps, depth], plain=True)
+        return g.add("CONV_2D", x, *operands, **options, **_dilations(g), **activation(g))
+    operands = parameters(g, x, [channels, depth], plain=True)
+    return g.add("FULLY_CONNECTED", x, *operands, keep_num_dims=True, **activation(g))
+
+
 @step(StepKind.LAYER, 0.6)
 def transposed_convolution(g: GraphGenerator, x: Tensor) -> Tensor:
     require(x.rank == 4)
