@@ -89,7 +89,7 @@ def _scale_waveform(frames: Array, port: Port, data: Data) -> Array:
     if not takes_reals(port):
         if port.dtype is not DType.INT16:
             raise InputError(f"input {port} takes neither real values nor 16-bit PCM")
-        return np.asarray(np.rint(frames * _PCM16).clip(*port.dtype.limits))
+        return np.asarray(np.rint(frames.clip(-1, 1) * _PCM16).clip(*port.dtype.limits))
     maximum = port.scale * (port.dtype.limits[1] - port.zero_point) if port.scale else 1
     if maximum > _WIDEST_WAVEFORM and not data.is_scaled:
         raise InputError(

@@ -98,8 +98,10 @@ def _resize(decoded: DecodedImage, size: Size, box: Box) -> Array:
         return resized(pixels) if is_colour else np.dstack(list(map(resized, planes)))
     # Large 32-bit integers that differ only in their last bits would be equal as float32.
     offset = np.float64(0 if pixels.dtype.kind == "f" else pixels.min())
-    shifted = np.dstack([resized((plane - offset).astype(np.float32)) for plane in planes])
-    return np.asarray(shifted + offset)
+    # A float image may hold signalling NaNs, or doubles beyond the range of float32.
+    with np.errstate(invalid="ignore", over="ignore"):
+        shifted = np.dstack([resized((plane - offset).astype(np.float32)) for plane in planes])
+        return np.asarray(shifted + offset)
 
 
 def _geometry(original: Size, height: Dim, width: Dim, resize: Resize) -> tuple[Size, Box]:
