@@ -6,12 +6,15 @@ import pytest
 from hypothesis import settings
 
 import roundel
+from roundel.compiler.pipeline import compile_declared
 from roundel.errors import ModelError, UnsupportedError
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import serialize
 from roundel.ir import DType
+from roundel.ir.ggml_blocks import GgmlFormat
 from roundel.kernels.low_bit.ggml_packing import panels_of
 from roundel.lang.targets import TARGETS
+from roundel.ops.core.linking import link
 from tests.support.cases.language import GGML_TYPES, block_matrix, tokens_by
 from tests.support.engines import HOST_TARGETS, assert_agree, assert_native_agrees, interpret
 from tests.support.sketch import F32, Sketch
@@ -49,6 +52,16 @@ def test_packing_grows_a_matrix_by_at_most_a_fifth(dtype):
     weights = block_matrix(Sketch(), dtype, 32, 3)
     packed = panels_of(weights.decoded, TARGETS["avx2"].isa).stream.buffer.value
     assert weights.data.size <= packed.nbytes <= 1.2 * weights.data.size
+
+
+def test_a_large_table_that_is_also_the_head_is_packed_once_and_never_decoded(monkeypatch):
+    sketch = Sketch(dtype=F32)
+    table = block_matrix(sketch, DType.GGML_Q8_0, 2048, 16)
+    rows = sketch.add("GATHER", table, sketch.given(np.int32([7, 0])), dtype=F32)
+    model = sketch.model(sketch.add("FULLY_CONNECTED", rows, table, None))
+    monkeypatch.delattr(GgmlFormat, "real")
+    program = compile_declared(link(model), TARGETS["avx512-zen5"])
+    assert len(program.constants) < 1.2 * table.data.size
 
 
 @pytest.mark.parametrize(("number", "target"), list(enumerate(HOST_TARGETS)))

@@ -82,20 +82,20 @@ def _store(
         return Loaded(subject.interface, None)
 
     @once
-    def stored_weights() -> tuple[str, memoryview] | None:
-        if len(program.constants) < blobs.MIN_BYTES or not target.caches_weights:
-            return None
-        return blobs.store([program.constants, bytes(_PADDING_BYTES)])
+    def stored_weights() -> tuple[str, memoryview]:
+        """Returns the name of their blob, if they get one, and the weights."""
+        packed = program.write_constants()
+        is_wanted = len(packed) >= blobs.MIN_BYTES and target.caches_weights
+        # This process shares the mapping too, so its own copy is freed while LLVM still works.
+        return (is_wanted and blobs.store([packed, bytes(_PADDING_BYTES)])) or ("", packed)
 
     objects = object_code(
         program, target.resolved, meanwhile=stored_weights, optimize=target.optimizes
     )
     code = prelink(objects, [BUILTIN])
-    constants = program.constants
+    name, constants = stored_weights()
     if len(constants) < blobs.MIN_BYTES:
         cache.store(key, [description, *code, b"", constants])
-    elif stored := stored_weights():
-        # This process shares the mapping too, and its own copy is freed with the program.
-        name, constants = stored
+    elif name:
         cache.store(key, [description, *code, name.encode(), b""])
     return Loaded(subject.interface, Executable(program.manifest, code, constants))

@@ -80,7 +80,8 @@ def _multiplies_by(op: Operator, table: Tensor) -> bool:
     weights = op.weights
     if weights.shape != table.shape or not weights.dtype is table.dtype is DType.FLOAT32:
         return False
-    if weights.blocks or table.blocks:
+    # Low-bit kernels share their panels with the lookup already, and `value` would decode it all.
+    if any(tensor.blocks or tensor.block_type for tensor in (weights, table)):
         return False
     if weights.value is None or table.value is None or op.has_shuffled_weights:
         return False
