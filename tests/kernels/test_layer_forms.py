@@ -70,6 +70,17 @@ def test_softmax_of_few_classes_at_many_places(dtype, classes):
     assert_native_agrees(*case, HOST_TARGETS[-2:-1] + BEST)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "classes", "scale"), [(I8, 16, 0.03), (DType.UINT8, 83, 0.2), (I8, 4095, 1e-4)]
+)
+def test_softmax_of_bytes_in_bands_of_rows(dtype, classes, scale):
+    sketch = Sketch(dtype=dtype)
+    x, output = sketch.operand([21, classes], scale=scale), Quantization.of(1 / 256, dtype.limits[0])
+    case = sketch.case(sketch.add("SOFTMAX", x, quantization=output))
+    assert kernels_of(case.model) == {"BandedByteSoftmax"}
+    assert_native_agrees(*case, HOST_TARGETS[-2:-1] + BEST)
+
+
 def test_sums_of_repeated_addends_do_not_multiply_into_one_expression():
     sketch = Sketch(dtype=F32)
     x = sketch.operand([5])

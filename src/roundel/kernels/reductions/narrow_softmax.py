@@ -18,7 +18,7 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Value
 from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.shuffles import pick_lanes
-from roundel.lang.targets import Target
+from roundel.lang.targets import Isa, Target
 from roundel.ops.nn.softmax import SUM_INTEGER_BITS
 
 #: Deinterleaving the classes takes a number of shuffles that grows with their square.
@@ -96,12 +96,18 @@ class NarrowByteSoftmax(_NarrowSoftmax):
     ) -> list[Value]:
         isa, table = builder.isa, builder.pointer(self.table)
         exponentials = [isa.look_up(table, greatest - x) for x in by_class]
-        # The shift is taken in two, since adding its half to the greatest weight would overflow.
-        summands = [
-            shifted_half_up(exponential >> SUM_INTEGER_BITS - 1, 1) for exponential in exponentials
-        ]
-        total = reduce(ReduceOp.SUM.combine, summands)
-        bits = bit_length(total)
-        reciprocal = narrow_reciprocal_of_double(isa, total << (31 - bits))
-        shift = bits + (SUM_INTEGER_BITS - 1 - self.epilogue.output.element.bits)
+        total = reduce(ReduceOp.SUM.combine, map(narrow_summand, exponentials))
+        reciprocal, shift = narrow_normalizer(isa, total, self.epilogue.output)
         return [isa.rounding_shift(isa.high_multiply(w, reciprocal), shift) for w in exponentials]
+
+
+def narrow_summand(exponential: Value) -> Value:
+    """Rounds a term of the sum. It shifts twice, as adding half to the greatest would overflow."""
+    return shifted_half_up(exponential >> SUM_INTEGER_BITS - 1, 1)
+
+
+def narrow_normalizer(isa: Isa, total: Value, output: View) -> tuple[Value, Value]:
+    """Returns the mantissa and the right shift that divide by an int32 sum of exponentials."""
+    bits = bit_length(total)
+    reciprocal = narrow_reciprocal_of_double(isa, total << (31 - bits))
+    return reciprocal, bits + (SUM_INTEGER_BITS - 1 - output.element.bits)

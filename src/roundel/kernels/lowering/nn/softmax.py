@@ -13,6 +13,7 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.reductions import quantized_softmax as quantized
+from roundel.kernels.reductions.banded_softmax import BandedByteSoftmax
 from roundel.kernels.reductions.fold import ReduceOp, Reducer
 from roundel.kernels.reductions.narrow_softmax import (
     NarrowByteSoftmax,
@@ -64,6 +65,8 @@ def softmax(op: Softmax, context: LoweringContext) -> list[Kernel]:
         return [quantized.RealSoftmax(x, epilogue, tables)]
     if is_narrow(x, context.target):
         return [NarrowByteSoftmax(x, epilogue, tables)]
+    if BandedByteSoftmax.suits(x, context.target):
+        return [BandedByteSoftmax.of(context.target.isa, x, epilogue, op.exponentials())]
     return [quantized.ByteSoftmax(x, epilogue, tables, View.scratch(DType.INT32, (1, x.shape[1])))]
 
 
