@@ -5,11 +5,12 @@ convolution or pool that consumes it.
 """
 
 from dataclasses import dataclass, field
+from math import inf
 
 from roundel.compiler.map_fusion import merge_maps
 from roundel.compiler.patterns import with_fused_patterns
 from roundel.compiler.patterns.lookup_table import is_byte_lookup
-from roundel.ir import DType, Graph, Tensor
+from roundel.ir import Array, DType, Graph, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
 from roundel.kernels.lowering.registry import LoweringRule, can_fuse_epilogue
@@ -17,7 +18,10 @@ from roundel.kernels.view import Border
 from roundel.lang.targets import TARGETS, Target
 from roundel.lang.targets.microcontroller import Microcontroller
 from roundel.ops import Operator
-from roundel.ops.tensor.pad import Pad
+from roundel.ops.core.shapes import Padding
+from roundel.ops.nn.pooling import MaxPool2D
+from roundel.ops.tensor.base import zero_of
+from roundel.ops.tensor.pad import Pad, PadV2
 
 #: More would crowd a tile's accumulators out of the registers.
 _MAX_EPILOGUE_OPERATORS = 6
@@ -87,7 +91,7 @@ def fuse(graph: Graph, target: Target = TARGETS["portable"]) -> list[Group]:
         else:
             group = Group(op)
             for producer in sole_producers:
-                if not group.pad and (pad := _foldable_pad(group, producer)):
+                if not group.pad and (pad := _foldable_pad(group, producer, target)):
                     group.pad = pad
                     del order[producer]
         order[group] = position
@@ -116,16 +120,35 @@ def _can_join(group: Group, op: Operator, target: Target) -> bool:
     )
 
 
-def _foldable_pad(group: Group, producer: Group) -> Pad | None:
+def _foldable_pad(group: Group, producer: Group, target: Target) -> Pad | None:
     """Returns the PAD that `producer` consists of, if the group can do that padding itself."""
     pad, op = producer.main, group.operators[0]
-    if type(pad) is not Pad or not (group.rule and group.rule.fuses_padding(op)) or producer.tail:
+    if not isinstance(pad, Pad) or producer.tail or pad.unknown_shape_inputs:
+        return None
+    if isinstance(op, MaxPool2D) and target.has_fast_vectors:
+        if not _leaves_maxima_alone(pad, op):
+            return None
+    elif type(pad) is not Pad or not (group.rule and group.rule.fuses_padding(op)):
         return None
     image, *others = op.inputs
-    if pad.output is not image or image in others or pad.unknown_shape_inputs:
+    if pad.output is not image or image in others:
         return None
     batch, _, _, channels = pad.pads
     same = pad.x.zero_point == image.zero_point and pad.x.dtype is image.dtype
     if pad.x.is_quantized and image.is_quantized:
         same = same and pad.x.scale == image.scale
     return pad if same and batch == channels == (0, 0) and 0 not in pad.x.shape else None
+
+
+def _leaves_maxima_alone(pad: Pad, pool: MaxPool2D) -> bool:
+    """Whether the padding is the least value and fills no window, so the pool can skip it."""
+    if pool.padding is not Padding.VALID or pad.output is not pool.x:
+        return False
+    dtype = pad.output.dtype
+    value: Array | None = zero_of(pad.output)
+    if isinstance(pad, PadV2) and pad.value:
+        value = None if pad.converts(pad.value, pad.output) else pad.value.value
+    least = -inf if dtype is DType.FLOAT32 else dtype.limits[0]
+    sides = zip(pad.pads[1:3], pool.window_axes, strict=True)
+    meets_image = all(max(ends) < axis.taps for ends, axis in sides)
+    return value is not None and bool((value == least).all()) and meets_image

@@ -71,12 +71,20 @@ class Lowering:
         layouts: Placement | None = None,
         outer: Mapping[Tensor, Tensor] | None = None,
         parity: View | None = None,
+        *,
+        in_slices: bool = False,
     ) -> None:
         self.graph = graph = remove_dead_nodes(graph)
         self.target, self._parity = target, parity
         self.groups = fuse(graph, target)
         self.placement = assign_buffers(
-            graph, self.groups, target, layouts, outer or {}, is_loop_body=parity is not None
+            graph,
+            self.groups,
+            target,
+            layouts,
+            outer or {},
+            is_loop_body=parity is not None,
+            in_slices=in_slices,
         )
         #: The symbols that this graph and its subgraphs give values.
         self.bound_symbols: list[Symbol] = []
@@ -285,8 +293,12 @@ def lower(
     else:
         mapped = Map.by_image_rows if target.options.minimize_ram else Map.in_full_vectors
         actions = [mapped(make_epilogue(view(group.outputs[0])))]
-    actions += [FillBorder.of(v) for v in map(view, group.outputs) if not v.border.is_empty]
+    actions += map(FillBorder.of, placement.bordered_images(group.outputs))
+    if not actions and placement.slices:
+        return None
     written = placement.storage_of(group.outputs[0]) if len(group.outputs) == 1 else None
+    if written and placement.is_written_in_parts(group.outputs[0]):
+        written = None
     return LoweredStep(
         _describe(group),
         actions,
@@ -327,13 +339,16 @@ class LoweredGraph(NamedTuple):
     bound_symbols: tuple[Symbol, ...] = ()
 
 
-def lower_graph(graph: Graph, target: Target, input_symbols: Iterable[Symbol] = ()) -> LoweredGraph:
+def lower_graph(
+    graph: Graph, target: Target, input_symbols: Iterable[Symbol] = (), *, in_slices: bool = False
+) -> LoweredGraph:
+    """With `in_slices`, tensors may be stored as parts of others, which saves time but not RAM."""
     known = free_symbols(dim for tensor in graph.inputs for dim in tensor.shape).union(
         input_symbols
     )
     guards = tuple(guard for guard in graph.guards if free_symbols(guard.operands) <= known)
     later = tuple(guard for guard in graph.guards if not free_symbols(guard.operands) <= known)
-    lowering = Lowering(replace(graph, guards=later), target, known)
+    lowering = Lowering(replace(graph, guards=later), target, known, in_slices=in_slices)
     steps, placement = lowering.steps, lowering.placement
     unclaimed = {tensor for group in lowering.groups for tensor in group.outputs}
     outputs: list[Tensor] = []

@@ -131,9 +131,11 @@ def run_stages(graph: Graph, target: Target, input_shapes: Sequence[Shape]) -> S
             return None
         target = target.with_strict_floats(graph.strict)
         try:
-            optimized = with_signals_as_columns(without_unread_channels(for_session(graph)))
+            optimized = for_session(graph, for_speed=target.has_fast_vectors)
+            optimized = with_signals_as_columns(without_unread_channels(optimized))
             optimized = with_planar_images(optimized, target)
-            lowered = fuse_for_cache(lower_graph(optimized, target, symbols), target)
+            lowered = lower_graph(optimized, target, symbols, in_slices=target.has_fast_vectors)
+            lowered = fuse_for_cache(lowered, target)
             program = build_program(lowered, target, input_shapes)
         except (NeedsStaticShapeError, ShapeUndecidedError):
             return None

@@ -155,14 +155,20 @@ def _callers_first(model: Model, entries: set[int]) -> list[int]:
     return list(reversed(postorder))
 
 
-def for_session(graph: Graph) -> Graph:
+def for_session(graph: Graph, *, for_speed: bool = False) -> Graph:
     """Applies the rewrites that always pay to a linked graph whose shapes are all inferred."""
     nodes = (
-        replace(n, subgraphs=tuple(map(for_session, n.subgraphs))) if n.subgraphs else n
+        replace(n, subgraphs=tuple(for_session(g, for_speed=for_speed) for g in n.subgraphs))
+        if n.subgraphs
+        else n
         for n in graph.nodes
     )
     editor = Editor(replace(graph, nodes=tuple(nodes)))
-    rewrites = {r: r.names[0] for r in REWRITES if r.use is Use.ALWAYS or r.in_session}
+    rewrites = {
+        r: r.names[0]
+        for r in REWRITES
+        if r.use is Use.ALWAYS or r.in_session or (r.for_speed and for_speed)
+    }
     if any(t.symbolic_value is not None for node in graph.nodes for t in node.operands):
         rewrites |= {
             r: r.names[0] for r in REWRITES if r.use and not _NEED_EQUAL_DIMS.isdisjoint(r.names)

@@ -1,18 +1,20 @@
 """Assigns tensors to buffers: which ones alias each other, and how each buffer is laid out.
 
-Reshapes alias their inputs, and variables are read and written in place where that is safe. Every
-buffer is NHWC. One that convolutions read may also have a border that holds the zero point, and may
-store int8 as unsigned bytes.
+Reshapes alias their inputs, and variables are read and written in place where that is safe. A
+tensor may be a slice of another's buffer. Every buffer is NHWC. One that convolutions read may also
+have a border that holds the zero point, and may store int8 as unsigned bytes.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from roundel.compiler.fusion import Group
 from roundel.compiler.memory.in_place import coalesce_buffers
+from roundel.compiler.memory.slices import Placed, is_channel_range, plan_slices, resolve_slices
 from roundel.ir import Dim, Graph, Tensor
+from roundel.ir.dims import is_static
 from roundel.kernels.layout import Layout
 from roundel.kernels.lowering import Layouts
 from roundel.kernels.lowering.registry import preferred_input_layout
@@ -32,6 +34,10 @@ class Placement:
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     #: The results that are computed in the buffer of one of their operands.
     overwriting: set[Tensor] = field(default_factory=set)
+    #: The tensors that are stored as a part of another's buffer.
+    slices: dict[Tensor, View] = field(default_factory=dict)
+    #: For each buffer that holds slices, the first of its tensors to be computed.
+    first_written: dict[Tensor, Tensor] = field(default_factory=dict)
     #: Gives the most that a symbolic size can be, where buffers are sized once for all runs.
     largest: Callable[[Dim], int] | None = None
 
@@ -39,7 +45,29 @@ class Placement:
         """Returns the tensor that owns the buffer in which this one is stored."""
         return self.aliases.get(tensor, tensor)
 
+    def buffer_of(self, tensor: Tensor) -> Tensor:
+        """Does what `storage_of` does, but gives for a slice the whole that it is a part of."""
+        buffer = self.slices[tensor].buffer if tensor in self.slices else self.storage_of(tensor)
+        assert isinstance(buffer, Tensor)
+        return buffer
+
+    def is_written_in_parts(self, tensor: Tensor) -> bool:
+        """Whether other steps than the tensor's own write to its buffer."""
+        first = self.first_written.get(self.buffer_of(tensor), tensor)
+        return tensor in self.slices or first is not tensor
+
+    def bordered_images(self, outputs: Sequence[Tensor]) -> list[View]:
+        """Returns the images whose borders the step that computes these tensors has to fill."""
+        images = []
+        for tensor in outputs:
+            buffer = self.buffer_of(tensor)
+            if self.first_written.get(buffer, tensor) is tensor:
+                images.append(self.view(buffer if tensor in self.slices else tensor))
+        return [image for image in images if not image.border.is_empty]
+
     def view(self, tensor: Tensor) -> View:
+        if tensor in self.slices:
+            return self.slices[tensor]
         storage = self.storage_of(tensor)
         return replace(self.layouts.get(storage, Layout()).view(tensor), buffer=storage)
 
@@ -56,11 +84,13 @@ def assign_buffers(
     arguments: Mapping[Tensor, Tensor],
     *,
     is_loop_body: bool = False,
+    in_slices: bool = False,
 ) -> Placement:
     """Finds the aliases, then gives each buffer the layout that its consumers prefer.
 
     A layout is used only if every kernel that touches the buffer supports it. A subgraph adds to
-    its caller's layouts, and finds its inputs in the buffers of `arguments`.
+    its caller's layouts, and finds its inputs in the buffers of `arguments`. With `in_slices`,
+    tensors may also be stored as parts of others.
     """
     reshaped = _alias_reshapes(graph, groups)
     arguments = {**arguments, **_alias_variable_reads(graph, groups, reshaped)}
@@ -70,28 +100,58 @@ def assign_buffers(
     placement.overwriting = coalesce_buffers(
         graph, groups, placement.aliases, is_loop_body=is_loop_body
     )
+    fixed = set(map(placement.storage_of, (*graph.inputs, *graph.outputs)))
+    placed: dict[Tensor, Placed] = {}
+    if in_slices and _has_only_input_symbols(graph):
+        # Buffers that are shared for any other reason than a reshape may be overwritten.
+        pinned = {s for t, s in placement.aliases.items() if reshaped.get(t) is not s}
+        placed = plan_slices(groups, target, placement.aliases, fixed, pinned)
+    placement.slices = resolve_slices(placed, placement.view)
+    _choose_layouts(placement, groups, target, fixed)
+    if placed:
+        placement.slices = resolve_slices(placed, placement.view)
+        holders = set(map(placement.buffer_of, placed))
+        for tensor in (tensor for group in groups for tensor in group.outputs):
+            if (buffer := placement.buffer_of(tensor)) in holders:
+                placement.first_written.setdefault(buffer, tensor)
+    return placement
+
+
+def _has_only_input_symbols(graph: Graph) -> bool:
+    """Whether all sizes are known before the run, so that a buffer can be written early."""
+    return not any(node.binds for node in graph.nodes)
+
+
+def _choose_layouts(
+    placement: Placement, groups: Sequence[Group], target: Target, fixed: Collection[Tensor]
+) -> None:
     allowed: dict[Tensor, Layouts] = defaultdict(lambda: Layouts.BORDERED)
     preferred: dict[Tensor, Layout] = {}
     needs_float32: set[Tensor] = set()
     for group in groups:
-        touched = list(map(placement.storage_of, (*group.inputs, *group.outputs)))
+        touched = list(map(placement.buffer_of, (*group.inputs, *group.outputs)))
         for tensor in touched:
             allowed[tensor] = min(allowed[tensor], group.layouts)
         layout = Layout()
         if group.main and group.rule and group.inputs and not target.options.minimize_ram:
             layout = preferred_input_layout(group.main, target, group.padding)
-            first = placement.storage_of(group.inputs[0])
+            first, part = (
+                placement.buffer_of(group.inputs[0]),
+                placement.slices.get(group.inputs[0]),
+            )
+            if part and not (
+                is_channel_range(part, View.dense(first)) and is_static(first.shape[3:])
+            ):
+                layout = layout._replace(border=Border())
             preferred[first] = _merge_layouts(preferred.get(first, Layout()), layout)
         # A layer that prefers float16 for its input takes it for its other tensors too.
         if not layout.stored_half:
             needs_float32.update(touched)
-    fixed = set(map(placement.storage_of, (*graph.inputs, *graph.outputs)))
     for tensor, layout in preferred.items():
         if tensor not in fixed and tensor.data is None and 0 not in tensor.shape:
             unsigned = layout.stored_unsigned and allowed[tensor] >= Layouts.UNSIGNED
             border = layout.border if allowed[tensor] >= Layouts.BORDERED else Border()
             placement.layouts[tensor] = Layout(unsigned, border, tensor not in needs_float32)
-    return placement
 
 
 def _merge_layouts(first: Layout, second: Layout) -> Layout:

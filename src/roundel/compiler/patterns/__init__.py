@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from roundel.compiler.patterns.attention import FusedAttention
 from roundel.compiler.patterns.bcq_matmul import FusedBcqMatmul
+from roundel.compiler.patterns.channel_shuffle import ChannelShuffle
 from roundel.compiler.patterns.filter_gradient import FilterGradient
 from roundel.compiler.patterns.gated_activation import GatedActivation
 from roundel.compiler.patterns.gated_map import GatedMap
@@ -46,7 +47,9 @@ def with_fused_patterns(graph: Graph, target: Target = TARGETS["portable"]) -> S
     """Returns the graph's operators in order, with a fused operator in place of each pattern."""
     dataflow = OperatorGraph([bind(node) for node in graph.nodes], graph.outputs)
     # The other fused kernels change the order of float sums.
-    finders = (fuse_in_place_update,) if graph.strict else _FINDERS
+    finders = [fuse_in_place_update] if graph.strict else [*_FINDERS]
+    if target.has_fast_vectors:
+        finders.append(ChannelShuffle.fuse_at)
     for op in list(dataflow.operators):
         for find in finders:
             if dataflow.is_available(op):

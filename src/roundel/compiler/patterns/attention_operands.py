@@ -10,15 +10,14 @@ from roundel.compiler.patterns.int8_rows import AlongAxis, before_centering, bef
 from roundel.compiler.patterns.operator_graph import (
     Alias,
     OperatorGraph,
-    SplitPart,
     as_rearrangement,
     view_through,
 )
+from roundel.compiler.selections import Selection
 from roundel.ir import Tensor
 from roundel.kernels.view import View
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import Mul
-from roundel.ops.tensor.concat_split import SplitWithAxisInput
 from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.ops.tensor.tile_reverse import BroadcastTo
 from roundel.passes.engine.matcher import activation_of, scalar
@@ -26,7 +25,7 @@ from roundel.passes.engine.matcher import activation_of, scalar
 #: Scales beyond this range, or its inverse, may be all that keeps a product finite.
 _MAX_SCALE = 2.0**16
 
-_Steps = tuple[Transpose | Reshaping | SplitPart, ...]
+_Steps = tuple[Transpose | Reshaping | Selection, ...]
 
 
 class Operand(NamedTuple):
@@ -64,7 +63,7 @@ def find_operand(
 
     while True:
         op = dataflow.producer(tensor)
-        if (step := as_rearrangement(op) or _as_split_part(op, tensor)) is not None:
+        if (step := as_rearrangement(op) or Selection.of(op, tensor)) is not None:
             tensor, steps = step.x, (step, *steps)
         elif scaled and (scaling := _as_scaling(op)):
             tensor, current = scaling[0], current._replace(scale=current.scale * scaling[1])
@@ -78,16 +77,6 @@ def find_operand(
             return found
         if view := view_through(tensor, steps):
             found = current._replace(source=Alias(view))
-
-
-def _as_split_part(op: Operator | None, part: Tensor) -> SplitPart | None:
-    """Matches the queries, keys or values of a joint projection."""
-    if not isinstance(op, SplitWithAxisInput) or not all(
-        t.is_constant for t in op.node.operands if t is not op.x
-    ):
-        return None
-    axis, earlier = op.split_axis, op.outputs[: op.outputs.index(part)]
-    return SplitPart(op.x, axis, sum(t.shape[axis] for t in earlier), part.shape[axis])
 
 
 def _as_scaling(op: Operator | None) -> tuple[Tensor, float] | None:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.ir import Dim, Node, Tensor
+from roundel.compiler.selections import Selection
+from roundel.ir import Node, Tensor
 from roundel.ir.analysis import UseDef, live_nodes
 from roundel.kernels.lowering.registry import LoweringContext
 from roundel.kernels.view import NeedsStaticShapeError, View
@@ -45,15 +46,6 @@ class Alias(NamedTuple):
         return context.view(self.tensor).restrided(
             self.view.shape, self.view.strides, self.view.offset
         )
-
-
-class SplitPart(NamedTuple):
-    """One output of a SPLIT, as a slice of its input."""
-
-    x: Tensor
-    axis: int
-    start: Dim
-    length: Dim
 
 
 class OperatorGraph:
@@ -143,7 +135,7 @@ def as_rearrangement(op: Operator | None) -> Transpose | Reshaping | None:
 
 
 def view_through(
-    tensor: Tensor, steps: Sequence[Transpose | Reshaping | SplitPart], *, backward: bool = False
+    tensor: Tensor, steps: Sequence[Transpose | Reshaping | Selection], *, backward: bool = False
 ) -> View | None:
     """Returns the tensor after the steps, or with them undone, if strides can express that."""
     view = View.dense(tensor)
@@ -151,8 +143,8 @@ def view_through(
         for op in steps:
             if isinstance(op, Transpose):
                 view = view.transposed(np.argsort(op.order).tolist() if backward else op.order)
-            elif isinstance(op, SplitPart):
-                view = view.sliced(op.axis, op.start, op.length)
+            elif isinstance(op, Selection):
+                view = op.within(view)
             else:
                 view = view.reshaped((op.x if backward else op.output).shape)
     except NeedsStaticShapeError:

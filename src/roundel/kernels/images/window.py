@@ -242,17 +242,22 @@ class Window:
             into = builder.pointer(self.staging, [staged, self.padding.left])
             row = builder.index(top + staged)
             with builder.when((row >= 0) & (row < builder.size(height))):
-                copy_run(
-                    builder,
-                    into,
-                    builder.pointer(self.image, [*batch, row]),
-                    builder.size(width * depth),
-                )
+                self._stage_row(builder, into, builder.pointer(self.image, [*batch, row]))
             if self.padding.top or self.padding.bottom:
                 with builder.otherwise():
                     self._fill(builder, into, width * depth)
         corner = builder.pointer(self.staging) + builder.size(self.unused_padding[1] * depth)
         return Band(batch, first, end, corner)
+
+    def _stage_row(self, builder: KernelBuilder, into: Pointer, row: Pointer) -> None:
+        """Copies a row of the image, whose pixels lie apart if it is a slice of a deeper one."""
+        (width, depth), step = self.image.shape[-2:], self.image.strides[-2]
+        if width == 1 or step == depth:
+            copy_run(builder, into, row, builder.size(width * depth))
+            return
+        with builder.loop(0, builder.size(width)) as column:
+            length = builder.size(depth)
+            copy_run(builder, into + column * length, row + column * builder.size(step), length)
 
     def _fill(self, builder: KernelBuilder, pointer: Pointer, length: Dim) -> None:
         assert self.fill is not None

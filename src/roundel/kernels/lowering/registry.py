@@ -79,6 +79,9 @@ class LoweringRule:
     fuses_lookup: bool = False
     #: Whether a PAD of the input's rows and columns can be fused, as `LoweringContext.padding`.
     fuses_padding: Callable[[Any], bool] = never
+    #: Whether the kernels take any strides, with a contiguous last axis, in the outputs and the
+    #: first input, or in all the inputs that they copy. Those may then be slices of larger buffers.
+    takes_slices: Callable[[Any], bool] = never
     #: The layout in which the kernels read the first input fastest, given any fused padding.
     input_layout: Callable[[Any, Target, Border], Layout] = lambda *_: Layout()
     #: Whether the rule needs only the outputs' shapes, and not the values of `shape_inputs`.

@@ -45,6 +45,8 @@ class Rewrite:
     use: Use = Use.NEVER
     #: Whether a Session applies it in any case: it saves time, but does not belong in a file.
     in_session: bool = False
+    #: Like `in_session`, but not for firmware, since it may cost RAM or flash.
+    for_speed: bool = False
     #: The passes, separated by spaces, that the default pipeline leaves out if this is asked for.
     undoes: str = ""
 

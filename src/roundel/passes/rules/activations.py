@@ -204,7 +204,7 @@ def gelu_between_layers(op: FullyConnected, g: Editor) -> Tensor:
     return g.rebuilt(op, g.add("GELU", x, approximate=approximate), weights, op.bias)[0]
 
 
-@rule("fuse_hardswish", Mul, Div, effect=Effect.ROUNDING, use=Use.DEFAULT)
+@rule("fuse_hardswish", Mul, Div, effect=Effect.ROUNDING, use=Use.DEFAULT, for_speed=True)
 def hard_swish(op: Binary, g: Editor) -> Tensor:
     """x * RELU6(x + 3) / 6 = HARD_SWISH(x), however the ramp is scaled and clamped"""
     product, factor = _gated_product(g, op)

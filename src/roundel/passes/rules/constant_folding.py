@@ -31,6 +31,7 @@ from roundel.passes.simplify import feeds_smaller_constant
 #: Compressed constants of up to this many bytes are no weights, but the numbers in a formula.
 _SCALAR_BYTES = 8
 _MAX_BYTES = 1 << 30
+_MAX_MASK_BYTES = 1 << 20
 #: The operators that each pass folds however large the result.
 _FOLDED_BY_NAME: dict[str, tuple[type[Operator], ...]] = {
     "fold_constants": (Fill, Tile, BroadcastTo, Range, OneHot),
@@ -82,6 +83,17 @@ def fold(op: Operator, g: Editor) -> Sequence[Tensor]:
         freed = sum(t.size_in_bytes for t in set(operands) if not _has_other_uses(t, op, g))
         pays = size <= freed + SMALL_BYTES or feeds_smaller_constant(op.node, freed, g.consumers)
         require(pays, "the model would grow")
+    return _evaluate(op)
+
+
+@rule("fold_masks", Operator, for_speed=True)
+def fold_mask(op: Operator, g: Editor) -> Sequence[Tensor]:
+    """f(constants) = a constant of up to 1 MiB, if f is elementwise or a reshape, as for a mask"""
+    require(all(t.data is not None for t in op.node.operands), "an input is no constant")
+    require(op.is_elementwise or isinstance(op, Reshape), "it is not elementwise")
+    is_compressed = isinstance(op, Dequantize | Cast) or any(t.is_decoded for t in op.node.operands)
+    require(not is_compressed, "compressed weights stay compressed")
+    require(_result_bytes(op) <= _MAX_MASK_BYTES, "the result is too large")
     return _evaluate(op)
 
 

@@ -100,7 +100,11 @@ def _scores_in_batch_of(g: Editor, scores: Tensor, like: Tensor, steps: int) -> 
         decline("the scores do not come from a product")
 
     def rebuilt(earlier: Tensor, other: Tensor) -> Tensor:
-        require(scores.shape == like.shape or other.rank <= 2, "a mask has the merged batch")
+        varying = other.shape[
+            next((n for n, dim in enumerate(other.shape) if dim != 1), other.rank) :
+        ]
+        is_shared = scores.shape[-len(varying) :] == like.shape[-len(varying) :] or not varying
+        require(is_shared, "a mask has the merged batch")
         return g.rebuilt(op, _scores_in_batch_of(g, earlier, like, steps - 1), other)[0]
 
     return match_commutative(op, rebuilt)
@@ -121,7 +125,7 @@ def flattened_probabilities(op: BatchMatMul, g: Editor) -> Tensor:
     return g.reshaped(_in_batch_of(g, op, probabilities, probabilities), op.output.shape)
 
 
-@rule("fuse_batch_matmul", Softmax, use=Use.DEFAULT)
+@rule("fuse_batch_matmul", Softmax, use=Use.DEFAULT, for_speed=True)
 def flattened_softmax(op: Softmax, g: Editor) -> Tensor:
     """SOFTMAX(RESHAPE(x)) = RESHAPE(SOFTMAX(x)), if the reshape only merges a batch of matrices"""
     x = float_producer(g, op.x, Reshape).x

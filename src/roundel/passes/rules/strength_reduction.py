@@ -2,20 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
 from roundel.ir import DType, Tensor
-from roundel.ir.dims import is_static
+from roundel.ir.dims import is_static, shape_hint
 from roundel.ops import make_node
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.math.reduction import Mean
 from roundel.ops.tensor.concat_split import SplitV
 from roundel.ops.tensor.gather import Gather
+from roundel.ops.tensor.reshape import Reshaping
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.engine.registry import Effect, Use, rule
-from roundel.passes.engine.reshape_helpers import copy_if_port, same_encoding
+from roundel.passes.engine.reshape_helpers import (
+    copy_if_port,
+    is_plain_reshape,
+    match_reshape,
+    reshaped,
+    same_encoding,
+)
+from roundel.passes.layout.permutation import match_transpose
 
 #: LiteRT slices no more axes than this.
 _MAX_SLICE_RANK = 5
@@ -57,3 +66,40 @@ def merge_means(op: Mean, g: Editor) -> Tensor:
     axes = sorted({*first.reduced_axes, *(left[axis] for axis in op.reduced_axes)})
     mean = g.add("MEAN", first.x, int32(axes), keep_dims=first.keep_dims and op.keep_dims)
     return g.reshaped(mean, op.output.shape)
+
+
+@rule("substitute_gather_to_slice", Gather, for_speed=True)
+def entry_to_slice(op: Gather, g: Editor) -> Tensor:
+    """GATHER(x, i) = RESHAPE(SLICE(x)), for one constant i"""
+    picked, x, axis = g.constant(op.indices, None), op.params, op.indexed_axes.start
+    require(picked.size == 1 and x.data is None and not op.batch_dims, "it is no single entry")
+    require(x.symbolic_value is None and 1 < x.rank <= _MAX_SLICE_RANK, "it is too small or large")
+    length, index = x.shape[axis], int(picked.item())
+    require(isinstance(length, int) and 0 <= index < length, "the index may not fit")
+    require(same_encoding(x, op.output), "the scales differ")
+    begin = int32([index if number == axis else 0 for number in range(x.rank)])
+    size = int32([1 if number == axis else -1 for number in range(x.rank)])
+    return reshaped(g, g.add("SLICE", x, begin, size), op.output.shape)
+
+
+@rule("substitute_shuffle_to_gather", Reshaping, for_speed=True)
+def channel_shuffle_to_gather(op: Reshaping, g: Editor) -> Tensor:
+    """RESHAPE(TRANSPOSE(RESHAPE(x))) = GATHER(x), if it shuffles the groups of an image's channels
+
+    Unlike the three, a GATHER lets a transpose pass, so the whole network can stay in NHWC.
+    """
+    divided, order = match_transpose(g, op.x)
+    x = match_reshape(g, divided).x
+    require(is_plain_reshape(op) and x.shape == op.output.shape, "the shape changes")
+    require(x.rank in (3, 4) and divided.rank >= 3, "it is no image or signal")
+    axis = next((n for n, source in enumerate(order) if n != source), 0)
+    swapped = (*range(axis), axis + 1, axis, *range(axis + 2, divided.rank))
+    require(order == swapped and axis in (1, x.rank - 1), "it does not swap two axes of channels")
+    groups = divided.shape[axis : axis + 2]
+    is_split = (
+        is_static(groups)
+        and (*divided.shape[:axis], prod(shape_hint(groups))) == x.shape[: axis + 1]
+    )
+    require(is_split, "the swapped axes are not the channels")
+    indices = np.arange(prod(shape_hint(groups))).reshape(shape_hint(groups)).T
+    return g.add("GATHER", x, int32(indices.reshape(-1)), axis=axis)

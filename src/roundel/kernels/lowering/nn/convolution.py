@@ -64,6 +64,7 @@ def window_of(op: Convolution, context: LoweringContext, image: View) -> Window:
 _WINDOWED = {
     "layouts": Layouts.BORDERED,
     "fuses_padding": always,
+    "takes_slices": lambda op: op.arithmetic is not Arithmetic.HYBRID,
     "input_layout": layout_for_window,
 }
 

@@ -17,7 +17,9 @@ from roundel.ops.nn import pooling
 
 
 def _window(op: pooling.Pooling, context: LoweringContext) -> Window:
-    return Window.over(context.view(op.x), op.output.shape[1:3], op.window_axes, op.padding_mode)
+    return Window.over(
+        context.view(op.x), op.output.shape[1:3], op.window_axes, op.padding_mode, context.padding
+    )
 
 
 def _pooled(

@@ -11,7 +11,7 @@ from roundel.kernels.concatenate import concatenate_in_order
 from roundel.kernels.control import Action
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
-from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
 from roundel.kernels.lowering.tensor.copies import (
     concatenate_views,
     copy_rescaled,
@@ -52,7 +52,7 @@ def _converted(op: Concatenation | Pack, x: View, source: Tensor) -> Expression:
     return clamp(expression, *op.bounds) if op.is_activated else expression
 
 
-@lowers(Concatenation, Pack, layouts=Layouts.BORDERED)
+@lowers(Concatenation, Pack, layouts=Layouts.BORDERED, takes_slices=always)
 def concatenate(op: Concatenation | Pack, context: LoweringContext) -> list[Action]:
     axis, output = op.concat_axis, context.view(op.output)
     views = [v if v.rank == output.rank else v.expanded(axis) for v in map(context.view, op.values)]
@@ -84,10 +84,11 @@ def concatenate(op: Concatenation | Pack, context: LoweringContext) -> list[Acti
     SplitV,
     CustomSplitV,
     layouts=Layouts.BORDERED,
+    takes_slices=always,
     shape_generic=True,
     needs_values=("axis",),
 )
-@lowers(Unpack, layouts=Layouts.BORDERED)
+@lowers(Unpack, layouts=Layouts.BORDERED, takes_slices=always)
 def split(op: SplitBase, context: LoweringContext) -> list[Action]:
     (source,), axis = op.sources, op.split_axis
     actions: list[Action] = []

@@ -10,7 +10,7 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.indexing.gather import Coordinate, FlattenIndices
 from roundel.kernels.lowering.registry import LoweringContext
 from roundel.kernels.map import Map
-from roundel.kernels.view import View
+from roundel.kernels.view import View, merge_axes
 from roundel.ops.core.faults import Fault
 from roundel.ops.tensor.base import DataMovement
 
@@ -26,9 +26,14 @@ def with_shape_of(source: View, destination: View) -> View:
     return source.restrided(destination.shape, source.strides)
 
 
+def is_same_memory(a: View, b: View) -> bool:
+    """Whether each element of one view is stored just where that of the other is."""
+    return a.buffer is b.buffer and a.shape == b.shape and len(set(merge_axes([a, b]))) == 1
+
+
 def copy_view(source: View, destination: View) -> list[Action]:
     """Copies a source that is a scalar or has the destination's shape."""
-    if 0 in destination.shape:
+    if 0 in destination.shape or is_same_memory(with_shape_of(source, destination), destination):
         return []
     return [Copy.of(with_shape_of(source, destination), destination)]
 

@@ -6,7 +6,7 @@ from roundel.ir import Dim
 from roundel.ir.dims import product
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.indexing.dynamic_copy import ReverseAxes, ReversePrefixes
-from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
 from roundel.kernels.lowering.tensor.copies import (
     concatenate_views,
     copy_into_box,
@@ -38,7 +38,7 @@ def reshape(op: Reshaping, context: LoweringContext) -> list[Action]:
     return copy_rescaled(op, op.x, source, op.output, context.view(op.output))
 
 
-@lowers(Transpose, layouts=Layouts.BORDERED)
+@lowers(Transpose, layouts=Layouts.BORDERED, takes_slices=always)
 def transpose(op: Transpose, context: LoweringContext) -> list[Action]:
     return copy_view(context.view(op.x).transposed(op.order), context.view(op.output))
 
@@ -70,7 +70,13 @@ def _pad_value(op: Pad, context: LoweringContext) -> tuple[View, list[Action]]:
     return View.constant(value.astype(op.output.dtype.numpy)), []
 
 
-@lowers(Pad, PadV2, layouts=Layouts.BORDERED, shape_generic=True)
+@lowers(
+    Pad,
+    PadV2,
+    layouts=Layouts.BORDERED,
+    takes_slices=lambda op: has_known_dims(op.paddings),
+    shape_generic=True,
+)
 def pad(op: Pad, context: LoweringContext) -> list[Action]:
     (x, converting), (value, preparing) = (
         in_output_scale(op, context, op.x),

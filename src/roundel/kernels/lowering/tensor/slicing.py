@@ -14,7 +14,7 @@ from roundel.kernels.lowering.tensor.copies import (
     in_output_scale,
     rescale_in_place,
 )
-from roundel.kernels.view import require_static
+from roundel.kernels.view import View, require_static
 from roundel.ops.core.checks import has_known_dims, known_dims
 from roundel.ops.tensor.slicing import AxisSlice, DynamicUpdateSlice, Slice, StridedSlice
 
@@ -38,12 +38,37 @@ def _has_safe_start(op: StridedSlice, cut: AxisSlice) -> bool:
     return cut.becomes is not None or (may_rely_on(-dim, index) and may_rely_on(index + 1, dim))
 
 
-@lowers(Slice, layouts=Layouts.BORDERED, shape_generic=True)
+def has_known_start(op: Slice | StridedSlice) -> bool:
+    """Whether the slice is a view that is known without reading a tensor at run time."""
+    if isinstance(op, Slice):
+        return _lies_within(op)
+    return all(cut.begin is None or _has_safe_start(op, cut) for cut in op.cuts()[0])
+
+
+def sliced_view(op: Slice | StridedSlice, x: View) -> View:
+    """Returns the part of x that a slice takes. A start that comes at run time counts as 0."""
+    shape = op.output.shape
+    if isinstance(op, Slice):
+        corner = x.offset_of(known_dims(op.begin)) if _lies_within(op) else 0
+        return x.restrided(shape, x.strides, corner)
+    strides: list[Dim] = [0] * len(shape)
+    corner = 0
+    for cut, stride in zip(op.cuts()[0], x.strides, strict=True):
+        if cut.becomes is not None:
+            if abs(cut.step) > _MAX_SYMBOLIC_STEP:
+                require_static(shape[cut.becomes])
+            step = cut.step if shape[cut.becomes] != 1 else 1
+            strides[cut.becomes] = stride * step
+        if cut.begin is None or _has_safe_start(op, cut):
+            corner += op.start(cut, always_at_most) * stride
+    return x.restrided(shape, strides, corner)
+
+
+@lowers(Slice, layouts=Layouts.BORDERED, takes_slices=has_known_start, shape_generic=True)
 def slice_(op: Slice, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
     if _lies_within(op):
-        source = x.restrided(output.shape, x.strides, x.offset_of(known_dims(op.begin)))
-        return copy_rescaled(op, op.x, source, op.output, output)
+        return copy_rescaled(op, op.x, sliced_view(op, x), op.output, output)
     coordinates = [
         Coordinate(axis, axis, x.shape[axis], x.strides[axis], extent)
         for axis, extent in enumerate(output.shape)
@@ -52,25 +77,21 @@ def slice_(op: Slice, context: LoweringContext) -> list[Action]:
     return actions + rescale_in_place(op, context)
 
 
-@lowers(StridedSlice, layouts=Layouts.BORDERED, shape_generic=True, needs_values=("strides",))
+@lowers(
+    StridedSlice,
+    layouts=Layouts.BORDERED,
+    takes_slices=has_known_start,
+    shape_generic=True,
+    needs_values=("strides",),
+)
 def strided_slice(op: StridedSlice, context: LoweringContext) -> list[Action]:
     x, output = context.view(op.x), context.view(op.output)
-    strides: list[Dim] = [0] * output.rank
-    corner: Dim = 0
-    coordinates = []
-    for cut, dim, stride in zip(op.cuts()[0], x.shape, x.strides, strict=True):
-        if cut.becomes is not None:
-            if abs(cut.step) > _MAX_SYMBOLIC_STEP:
-                require_static(output.shape[cut.becomes])
-            strides[cut.becomes] = stride * cut.step if output.shape[cut.becomes] != 1 else 0
-        if cut.begin is None or _has_safe_start(op, cut):
-            corner += op.start(cut, always_at_most) * stride
-        else:
-            clamps = cut.becomes is not None
-            coordinates.append(
-                Coordinate(cut.begin, cut.axis, dim, stride, wraps=True, clamps=clamps)
-            )
-    source = x.restrided(output.shape, strides, corner)
+    coordinates = [
+        Coordinate(cut.begin, cut.axis, dim, stride, wraps=True, clamps=cut.becomes is not None)
+        for cut, dim, stride in zip(op.cuts()[0], x.shape, x.strides, strict=True)
+        if cut.begin is not None and not _has_safe_start(op, cut)
+    ]
+    source = sliced_view(op, x)
     if not coordinates:
         return copy_view(source, output)
     return dynamic_offset_copy(
