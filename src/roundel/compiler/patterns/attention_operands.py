@@ -5,7 +5,7 @@ The fused kernel reads them there, so that a KV cache is not copied on each deco
 
 from typing import NamedTuple
 
-from roundel.compiler.patterns.int8_cache import StoredRows
+from roundel.compiler.patterns.int8_cache import StoredRows, is_dequantized_cache
 from roundel.compiler.patterns.int8_rows import AlongAxis, before_centering, before_fake_quantizing
 from roundel.compiler.patterns.operator_graph import (
     Alias,
@@ -62,7 +62,7 @@ def find_operand(
         return inner.x if inner and fits else None
 
     while True:
-        op = dataflow.producer(tensor)
+        op = None if is_dequantized_cache(tensor, dataflow) else dataflow.producer(tensor)
         if (step := as_rearrangement(op) or Selection.of(op, tensor)) is not None:
             tensor, steps = step.x, (step, *steps)
         elif scaled and (scaling := _as_scaling(op)):

@@ -77,6 +77,10 @@ def _stored_rows(layout: CacheLayout, codes: Tensor, scales: Tensor, heads: View
     return StoredRows(by_head(codes, *layout.matrix), by_head(scales, 1, layout.room))
 
 
+def is_dequantized_cache(tensor: Tensor, dataflow: OperatorGraph) -> bool:
+    return match_at(_WHOLE_CACHE, tensor, dataflow) is not None
+
+
 def find_int8_cache(rows: View, dataflow: OperatorGraph, *, are_keys: bool) -> StoredRows | None:
     """Returns the cache of which the view, [*head, key, depth], is the dequantized form."""
     assert isinstance(rows.buffer, Tensor)
