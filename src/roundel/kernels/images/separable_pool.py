@@ -200,6 +200,8 @@ def separable_pool(
     is_float, channels = image.element.is_float, image.shape[3]
     if not (target.has_fast_vectors and isinstance(channels, int)):
         return None
+    if image.strides[2] != channels:
+        return None
     is_ordered = is_float and target.options.strict and reducer.average is not None
     if is_ordered or (reducer.wide and not is_float):
         return None

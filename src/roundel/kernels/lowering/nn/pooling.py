@@ -33,13 +33,13 @@ def _is_global(op: pooling.Pool) -> bool:
     return op.output.shape[1:3] == (1, 1) and op.x.shape[1:3] == (op.filter_height, op.filter_width)
 
 
-@lowers(pooling.MaxPool2D, layouts=Layouts.BORDERED, fuses_epilogue=always)
+@lowers(pooling.MaxPool2D, layouts=Layouts.BORDERED, fuses_epilogue=always, takes_slices=always)
 def max_pool(op: pooling.MaxPool2D, context: LoweringContext) -> list[Kernel]:
     result = clamp(rescaled(RESULT, op.x, op.output), *op.bounds)
     return _pooled(op, context, Reducer(ReduceOp.MAX), result)
 
 
-@lowers(pooling.AveragePool2D, layouts=Layouts.BORDERED, fuses_epilogue=always)
+@lowers(pooling.AveragePool2D, layouts=Layouts.BORDERED, fuses_epilogue=always, takes_slices=always)
 def average_pool(op: pooling.AveragePool2D, context: LoweringContext) -> list[Kernel]:
     largest_sum = op.filter_height * op.filter_width * 256**op.x.dtype.numpy.itemsize
     wide = largest_sum >= 2**31
