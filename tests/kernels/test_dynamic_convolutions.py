@@ -149,6 +149,12 @@ def test_winograd_on_an_input_with_no_border(eager, compiles, shape):
     assert_one_program_agrees(model, compiles)
 
 
+def test_integer_winograd(eager, compiles):
+    model = layers(I8, [BATCH, HEIGHT, WIDTH, 5], ([9, 3, 3, 5], {}))
+    assert "WinogradChunks" in kernels_of(model)
+    assert_one_program_agrees(model, compiles, threads=2)
+
+
 def test_sparse_layers(eager, compiles):
     model = pruned((HEIGHT, WIDTH), 24, 20, batch=BATCH).model
     assert "SparseConv" in kernels_of(model)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim
 from roundel.ir.dims import ceil_div
-from roundel.kernels.conv.winograd_transforms import WinogradInputTransform, WinogradOutputTransform
+from roundel.kernels.conv.winograd_transforms import OutputTransform, WinogradInputTransform
 from roundel.kernels.images.window import Band, PixelCursor
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.lang import select
@@ -25,7 +25,7 @@ class WinogradChunks(Kernel):
 
     input_transform: WinogradInputTransform
     gemm: Kernel
-    output_transform: WinogradOutputTransform
+    output_transform: OutputTransform
 
     @property
     def rows(self) -> Dim:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from math import prod
+from typing import ClassVar
 
 import numpy as np
 
-from roundel.ir import Array, Dim
+from roundel.ir import Array, Dim, DType
 from roundel.kernels.conv.winograd_accuracy import TileCheck
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
@@ -27,42 +28,55 @@ _PAIRS = {2: (1.0,), 4: (0.75, 1.5)}
 TILE_SIDES = tuple(_PAIRS)
 
 
-def transformed_filters(filters: Array, side: int) -> Array:
-    """Computes G g Gᵀ, from [output, 3, 3, input] to [point row, point column, output, input]."""
-    points = [0.0, *(sign * point for point in _PAIRS[side] for sign in (1, -1))]
-    rows = [np.array([1, p, p * p]) / prod(p - q for q in points if q != p) for p in points]
-    matrix = np.array([*rows, [0, 0, 1]])
-    both = np.kron(matrix, matrix).astype(np.float32)
-    return np.asarray(both @ filters.transpose(1, 2, 0, 3).reshape(9, -1)).reshape(
-        side + 2, side + 2, len(filters), -1
-    )
+@dataclass(frozen=True)
+class Transforms:
+    """The transforms in float32, for output tiles of one side."""
 
+    side: int
 
-def _input_transform(x: Sequence[Value]) -> list[Value]:
-    if len(x) == 4:
-        return [x[2] - x[0], x[2] + x[1], x[2] - x[1], x[3] - x[1]]
-    a, b = _PAIRS[4]
-    first, last = (
-        x[n].muladd(a * a * b * b, x[n + 2].muladd(-a * a - b * b, x[n + 4])) for n in (0, 1)
-    )
-    paired = []
-    for own, other in ((a, b), (b, a)):
-        even, odd = (x[n].muladd(-other * other, x[n + 2]) for n in (2, 1))
-        paired += [odd.muladd(own, even), odd.muladd(-own, even)]
-    return [first, *paired, last]
+    #: The types of the transformed operands and of their products.
+    operand_type: ClassVar[DType] = DType.FLOAT32
+    product_type: ClassVar[DType] = DType.FLOAT32
 
+    @property
+    def filter_matrix(self) -> Array:
+        """G, which has a row for each point."""
+        points = [0.0, *(sign * point for point in _PAIRS[self.side] for sign in (1, -1))]
+        rows = [np.array([1, p, p * p]) / prod(p - q for q in points if q != p) for p in points]
+        return np.array([*rows, [0, 0, 1]])
 
-def _output_transform(m: Sequence[Value]) -> list[Value]:
-    if len(m) == 4:
-        return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
-    a, b = _PAIRS[4]
-    evens, odds = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
-    return [
-        m[0] + evens[0] + evens[1],
-        odds[0].muladd(a, odds[1] * b),
-        evens[0].muladd(a**2, evens[1] * b**2),
-        odds[0].muladd(a**3, odds[1].muladd(b**3, m[5])),
-    ]
+    def filters(self, filters: Array) -> Array:
+        """Computes G g Gᵀ, from [output, 3, 3, input] to [point, output × input]."""
+        taps = filters.transpose(1, 2, 0, 3).astype(np.float32, order="C").reshape(9, -1)
+        both = np.kron(self.filter_matrix, self.filter_matrix).astype(np.float32)
+        return np.asarray(both @ taps, self.operand_type.numpy)
+
+    def inputs(self, x: Sequence[Value]) -> list[Value]:
+        """Applies Bᵀ to a row or a column of a tile."""
+        if self.side == 2:
+            return [x[2] - x[0], x[2] + x[1], x[2] - x[1], x[3] - x[1]]
+        a, b = _PAIRS[4]
+        first, last = (
+            x[n].muladd(a * a * b * b, x[n + 2].muladd(-a * a - b * b, x[n + 4])) for n in (0, 1)
+        )
+        paired = []
+        for own, other in ((a, b), (b, a)):
+            even, odd = (x[n].muladd(-other * other, x[n + 2]) for n in (2, 1))
+            paired += [odd.muladd(own, even), odd.muladd(-own, even)]
+        return [first, *paired, last]
+
+    def outputs(self, m: Sequence[Value]) -> list[Value]:
+        """Applies Aᵀ to a row or a column of products."""
+        if self.side == 2:
+            return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
+        a, b = _PAIRS[4]
+        evens, odds = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+        return [
+            m[0] + evens[0] + evens[1],
+            odds[0].muladd(a, odds[1] * b),
+            evens[0].muladd(a**2, evens[1] * b**2),
+            odds[0].muladd(a**3, odds[1].muladd(b**3, m[5])),
+        ]
 
 
 def _transform_columns(
@@ -76,6 +90,8 @@ def _transform_columns(
 class WinogradInputTransform(Windowed):
     """Computes Bᵀ d B for each tile d. The output is [batch, tile row, tile, point × channel]."""
 
+    transforms: Transforms
+
     def emit(self, builder: KernelBuilder) -> None:
         columns = builder.size(self.window.outputs[1])
         for band in self.bands(builder):
@@ -87,7 +103,8 @@ class WinogradInputTransform(Windowed):
     ) -> None:
         """Transforms one tile of the image into the position `slot` of the output."""
         depth = require_static(self.window.image.shape[-1])
-        for channel, length in builder.sweep(0, depth, builder.isa.lanes):
+        lanes = builder.isa.lanes_of(self.epilogue.output.element)
+        for channel, length in builder.sweep(0, depth, lanes):
             corner = self.window.corner(builder, band, row, column) + channel
             into = builder.pointer(self.epilogue.output, [*slot, channel])
             self._block(builder, corner, into, length)
@@ -97,22 +114,25 @@ class WinogradInputTransform(Windowed):
         address = builder.offsets_from(corner)
 
         def load(y: int, x: int) -> Value:
-            return address(self.window.offset(y, x)).load(length)
+            return address(self.window.offset(y, x)).load(length).to(into.element)
 
-        for y, row in enumerate(_transform_columns(_input_transform, load, side)):
-            for x, value in enumerate(_input_transform(row)):
+        for y, row in enumerate(_transform_columns(self.transforms.inputs, load, side)):
+            for x, value in enumerate(self.transforms.inputs(row)):
                 (into + (y * side + x) * depth).store(value, length)
 
 
 @dataclass(frozen=True)
-class WinogradOutputTransform(Kernel):
+class OutputTransform(Kernel):
     """Computes Aᵀ m A for each tile m, then the epilogue. Its rows are the rows of tiles."""
 
     #: [batch, tile row, tile, point × channel]
     products: View
-    side: int
+    transforms: Transforms
     epilogue: Epilogue
-    check: TileCheck
+
+    @property
+    def side(self) -> int:
+        return self.transforms.side
 
     @property
     def rows(self) -> Dim:
@@ -136,11 +156,46 @@ class WinogradOutputTransform(Kernel):
         widths: tuple[int, int],
         slot: Sequence[Index] | None = None,
     ) -> None:
-        """Writes and checks the tile at (image, tile row, first column), less what is outside.
+        """Writes the tile at (image, tile row, first column), less what is outside.
 
         `widths` are the least and the most of its columns that are in the image. `slot` is its
         position in `products`, if that does not hold every tile.
         """
+        raise NotImplementedError
+
+    def write_row(
+        self,
+        builder: KernelBuilder,
+        origin: Sequence[Index],
+        block: ChannelBlock,
+        sums: Sequence[Value],
+        inside: int,
+    ) -> None:
+        """Writes a row of a tile. Pixels after the first `inside` may lie beyond the image."""
+        column, width = origin[2], builder.size(self.epilogue.output.shape[2])
+        writer = EpilogueWriter(builder, self.epilogue, origin)
+        vectors = [OutputVector((x,), block, total) for x, total in enumerate(sums)]
+        writer.write(vectors[:inside])
+        with ExitStack() as tests:
+            for x in range(inside, len(sums)):
+                # The tests nest, so that each pixel can reuse what those before it loaded.
+                tests.enter_context(builder.when(builder.index(column + x) < width))
+                writer.write([vectors[x]])
+
+
+@dataclass(frozen=True)
+class WinogradOutputTransform(OutputTransform):
+    """The output transform in float, which also checks each tile's accuracy."""
+
+    check: TileCheck
+
+    def emit_tile(
+        self,
+        builder: KernelBuilder,
+        place: Sequence[Index],
+        widths: tuple[int, int],
+        slot: Sequence[Index] | None = None,
+    ) -> None:
         (batch, row, column), (inside, columns) = place, widths
         height, width, channels = map(builder.size, self.epilogue.output.shape[1:])
         side, lanes = self.side, builder.isa.lanes
@@ -180,14 +235,14 @@ class WinogradOutputTransform(Kernel):
     ) -> None:
         """Writes a block of channels, and updates the greatest magnitudes for the check."""
         (batch, row, column, channel), (inside, columns) = place, widths
-        height, width, channels = map(builder.size, self.epilogue.output.shape[1:])
+        height, _, channels = map(builder.size, self.epilogue.output.shape[1:])
 
         def load(y: int, x: int) -> Value:
             return (first + (y * (self.side + 2) + x) * channels).load(block.length, block.lanes)
 
         rows = [
-            _output_transform(values)
-            for values in _transform_columns(_output_transform, load, self.side + 2)
+            self.transforms.outputs(values)
+            for values in _transform_columns(self.transforms.outputs, load, self.side + 2)
         ]
         pixels = [total for sums in rows for total in sums[:columns]]
         found = self.check.magnitudes(builder, channel, block, pixels, load(1, 1))
@@ -195,14 +250,6 @@ class WinogradOutputTransform(Kernel):
             greatest.value = maximum(greatest.value, magnitude)
         top, whole = builder.index(row * self.side), self._rows_always_inside
         for y, sums in enumerate(rows):
-            with (
-                builder.when(top + y < height) if y >= whole else nullcontext(),
-                ExitStack() as tests,
-            ):
-                writer = EpilogueWriter(builder, self.epilogue, [batch, top + y, column, channel])
-                vectors = [OutputVector((x,), block, sums[x]) for x in range(columns)]
-                writer.write(vectors[:inside])
-                for x in range(inside, columns):
-                    # The tests nest, so that each pixel can reuse what those before it loaded.
-                    tests.enter_context(builder.when(builder.index(column + x) < width))
-                    writer.write([vectors[x]])
+            with builder.when(top + y < height) if y >= whole else nullcontext():
+                origin = batch, top + y, column, channel
+                self.write_row(builder, origin, block, sums[:columns], inside)

@@ -110,9 +110,10 @@ class GemmOperands:
         value = self._stored_filters()
         if self.is_float or (value.dtype == np.int8 and not self.weight_zero_point):
             return value
-        centred = value.astype(np.int32) - self.weight_zero_point
-        fitting = (t for t in (np.int8, np.int16) if (centred.astype(t) == centred).all())
-        return centred.astype(next(fitting, np.int32))
+        centred = value.astype(np.int32) - zero if (zero := self.weight_zero_point) else value
+        greatest = max(~int(centred.min(initial=0)), int(centred.max(initial=0)))
+        fitting = (t for t in (np.int8, np.int16) if greatest <= np.iinfo(t).max)
+        return centred.astype(next(fitting, np.int32), copy=False)
 
     @property
     def filter_type(self) -> np.dtype[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from roundel.ir import DType
 from roundel.ir.dims import is_static
 from roundel.kernels.conv.depthwise import depthwise
-from roundel.kernels.conv.winograd import tile_side
+from roundel.kernels.conv.winograd import choose_transforms
 from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
 from roundel.kernels.gemm.matmul import matmul
 from roundel.kernels.gemm.operands import GemmOperands
@@ -46,7 +46,7 @@ def computes_in_float16(op: _Layer, target: Target) -> bool:
         return False
     if isinstance(op, DepthwiseConv2D) and not 1 != op.x.shape[3] == op.channels:
         return False
-    if isinstance(op, Conv2D) and is_static(op.x.shape[3:]) and tile_side(op, target):
+    if isinstance(op, Conv2D) and is_static(op.x.shape[3:]) and choose_transforms(op, target):
         return False
     peaks = [float(np.abs(known(tensor)).max(initial=0)) for tensor in constants]
     return peaks[0] >= _LEAST_PEAK_WEIGHT and all(peak <= _LARGEST for peak in peaks)
