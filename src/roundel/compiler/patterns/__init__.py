@@ -3,7 +3,7 @@
 Each module holds one pattern and its lowering. `operator_graph` is the graph that they search.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from roundel.compiler.patterns.attention import FusedAttention
 from roundel.compiler.patterns.bcq_matmul import FusedBcqMatmul
@@ -47,6 +47,7 @@ def with_fused_patterns(graph: Graph, target: Target = TARGETS["portable"]) -> S
     """Returns the graph's operators in order, with a fused operator in place of each pattern."""
     dataflow = OperatorGraph([bind(node) for node in graph.nodes], graph.outputs)
     # The other fused kernels change the order of float sums.
+    finders: list[Callable[[Operator, OperatorGraph], None]]
     finders = [fuse_in_place_update] if graph.strict else [*_FINDERS]
     if target.has_fast_vectors:
         finders.append(ChannelShuffle.fuse_at)

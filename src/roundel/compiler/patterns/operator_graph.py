@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.compiler.selections import Selection
-from roundel.ir import Node, Tensor
+from roundel.ir import Dim, Node, Tensor
 from roundel.ir.analysis import UseDef, live_nodes
 from roundel.kernels.lowering.registry import LoweringContext
 from roundel.kernels.view import NeedsStaticShapeError, View
