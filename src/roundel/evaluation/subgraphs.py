@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from roundel.formats.flatbuffer.calls import called_graphs
 from roundel.ir import Graph, Model, Node, Tensor
-from roundel.ops import declaration_of
 from roundel.ops.control.control_flow import CallGraph, If, While
 from roundel.ops.control.variables import VarHandle
 from roundel.ops.core.checks import MOVABLE_TYPES
+from roundel.ops.core.linking import subgraph_indices
 
 
 def constant_tensors(graph: Graph) -> set[Tensor]:
@@ -29,9 +29,7 @@ def activations(graph: Graph) -> list[Tensor]:
 
 def callees(node: Node) -> list[int]:
     """Returns the numbers of the graphs that a WHILE, an IF or a CALL runs, as it declares them."""
-    if node.op not in (While.name, If.name, CallGraph.name) or node.options is None:
-        return []
-    return [int(node.options.fields[name]) for name in declaration_of(node).subgraph_options]
+    return subgraph_indices(node) if node.op in (While.name, If.name, CallGraph.name) else []
 
 
 def arguments_of(node: Node) -> tuple[Tensor, ...]:

@@ -12,8 +12,8 @@ import numpy as np
 
 from roundel.ir import Array, Dim
 from roundel.ir.dims import always_at_most, is_static, terms_of
+from roundel.kernels.arithmetic.casts import to_bfloat16
 from roundel.kernels.epilogue import contiguous_runs
-from roundel.kernels.gemm.microkernels.bfloat16 import to_bfloat16
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.ragged_rows import as_ragged_rows, row_length, sweep_row
 from roundel.kernels.view import UNSIGNED_OFFSET, View, merge_axes, require_static
@@ -37,7 +37,7 @@ def _as_stored_in(destination: Pointer, value: Value) -> Value:
     to uint16 become bfloat16.
     """
     if value.type.is_float and destination.element == U16:
-        return to_bfloat16(value)
+        return to_bfloat16(value).to(U16)
     is_same_kind = value.type.scalar == destination.element or destination.element.is_float
     if is_same_kind or value.type.bits < destination.element.bits:
         return value.to(destination.element)

@@ -83,7 +83,7 @@ def read_architecture(config: JsonSettings, context: int | None = None) -> Archi
             "the checkpoint is already quantized",
             remedy="convert the float one, with --to q4_0 or q8_0",
         )
-    _refuse_unless(config, _FIXED_SETTINGS)
+    config.refuse_unless(_FIXED_SETTINGS)
     hidden_size, heads = config.count(key("hidden_size")), config.count(key("num_attention_heads"))
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -126,14 +126,6 @@ def read_architecture(config: JsonSettings, context: int | None = None) -> Archi
     )
 
 
-def _refuse_unless(settings: JsonSettings, implemented: dict[str, Any]) -> None:
-    for key, only in implemented.items():
-        if (value := settings.get(key, only)) != only:
-            raise UnsupportedError(
-                f"{settings.name}: {key} is {value!r:.40}, but only {only!r} is supported"
-            )
-
-
 def _activation(config: JsonSettings, key: str) -> str:
     if (name := config.text(key, "silu")) not in _ACTIVATIONS:
         raise UnsupportedError(
@@ -159,10 +151,10 @@ def _rope_settings(
 ) -> JsonSettings | None:
     settings = family.rope(config, number, kind)
     if settings:
-        _refuse_unless(settings, _FIXED_SETTINGS)
+        settings.refuse_unless(_FIXED_SETTINGS)
         if not family.rotates_partially:
             for section in (config, settings):
-                _refuse_unless(section, {"partial_rotary_factor": 1})
+                section.refuse_unless({"partial_rotary_factor": 1})
     return settings
 
 

@@ -13,6 +13,7 @@ from roundel.ir import Array, Graph, Model
 from roundel.llm.calibration import TextCalibration
 from roundel.llm.kv_cache import cached_attentions
 from roundel.llm.layer_probe import probe_layers
+from roundel.llm.scoring import log_softmax
 from roundel.ops.numerics.hybrid import INT8_PEAK, MIN_ROW_PEAK
 
 #: The most that rounding may change a layer's probabilities, as a mean KL divergence in nats.
@@ -46,7 +47,7 @@ def _divergence(queries: Array, keys: Array, beta: float) -> float:
     keys = keys[:, :, np.newaxis]
     is_visible = np.tri(keys.shape[-2], dtype=bool)
     exact, rounded = (
-        _log_softmax(np.where(is_visible, q @ k.mT * beta, -1e30))
+        log_softmax(np.where(is_visible, q @ k.mT * beta, -1e30))
         for q, k in ((queries, keys), (_rounded(queries), _rounded(keys)))
     )
     return float((np.exp(exact) * (exact - rounded)).sum(axis=-1).mean())
@@ -55,8 +56,3 @@ def _divergence(queries: Array, keys: Array, beta: float) -> float:
 def _rounded(rows: Array) -> Array:
     scales = np.maximum(np.abs(rows).max(axis=-1, keepdims=True), MIN_ROW_PEAK) / INT8_PEAK
     return np.asarray(np.rint(rows / scales) * scales)
-
-
-def _log_softmax(scores: Array) -> Array:
-    shifted = scores - scores.max(axis=-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))

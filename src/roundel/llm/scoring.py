@@ -51,7 +51,7 @@ def perplexity(
     with np.errstate(all="ignore"):
         for text_window in _with_progress(windows, progress):
             for logits, targets in predictor.predictions(text_window):
-                total += _negative_log_likelihood(_log_softmax(logits), targets)
+                total += _negative_log_likelihood(log_softmax(logits), targets)
         return float(np.exp(total / sum(len(text_window.targets) for text_window in windows)))
 
 
@@ -78,7 +78,7 @@ def compare_text(
             both = zip(first.predictions(text_window), second.predictions(text_window), strict=True)
             for (first_logits, targets), (second_logits, _) in both:
                 totals += _comparison_sums(
-                    _log_softmax(first_logits), _log_softmax(second_logits), targets
+                    log_softmax(first_logits), log_softmax(second_logits), targets
                 )
         count = sum(len(text_window.targets) for text_window in windows)
         before, after = np.exp(totals[:2] / count).tolist()
@@ -109,10 +109,10 @@ def _with_progress(windows: list[TextWindow], progress: Progress | None) -> Iter
             progress(done / len(windows))
 
 
-def _log_softmax(logits: Array) -> Array:
+def log_softmax(logits: Array) -> Array:
     """Overwrites the logits, since they are large."""
-    logits -= logits.max(axis=1, keepdims=True)
-    logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    logits -= logits.max(axis=-1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(axis=-1, keepdims=True))
     return logits
 
 

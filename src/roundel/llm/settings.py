@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from roundel.errors import FileError, ModelError, located
+from roundel.errors import FileError, ModelError, UnsupportedError, located
 from roundel.formats.documents import parse_json
 
 _LARGEST_COUNT = 2**31 - 1
@@ -41,6 +41,14 @@ class JsonSettings:
     def reject(self, key: str, expected: str) -> NoReturn:
         found = "missing" if self.get(key) is None else f"{self.get(key)!r:.40}"
         raise ModelError(f"{self.name}: {key} is {found}, but must be {expected}")
+
+    def refuse_unless(self, implemented: Mapping[str, Any]) -> None:
+        """Checks that each of these entries is left out, or has the one supported value."""
+        for key, only in implemented.items():
+            if (value := self.get(key, only)) != only:
+                raise UnsupportedError(
+                    f"{self.name}: {key} is {value!r:.40}, but only {only!r} is supported"
+                )
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from roundel.errors import OptionError, nearest_hint
-from roundel.ir import Graph, Model, Node, Shape, Signature, Tensor
-from roundel.ops import OPERATORS, Operator
-from roundel.ops.core.linking import Linker, link
+from roundel.ir import Graph, Model, Shape, Signature, Tensor
+from roundel.ops.core.linking import Linker, link, subgraph_indices
 from roundel.ops.core.strictness import with_strictness
 from roundel.passes import rules  # noqa: F401 (they register themselves)
 from roundel.passes.engine.driver import Driver, Log
@@ -124,7 +123,7 @@ def with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor]
         callers = ([node for node in g.nodes if node.subgraphs] for g in (linked, inference.graph))
         for before, after in zip(*callers, strict=True):
             for number, old, new in zip(
-                _called(before), before.subgraphs, after.subgraphs, strict=False
+                subgraph_indices(before), before.subgraphs, after.subgraphs, strict=False
             ):
                 # Inference keeps the very subgraph that it could not infer.
                 calls.setdefault(number, []).append(
@@ -134,19 +133,13 @@ def with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor]
         yield index, _rewired(graph, inferred), undecided
 
 
-def _called(node: Node) -> list[int]:
-    names = OPERATORS.get(node.kind, Operator).subgraph_options
-    fields = node.options.fields if node.options else {}
-    return [int(fields[name]) for name in names if name in fields]
-
-
 def _callers_first(model: Model, entries: set[int]) -> list[int]:
     """Sorts the graphs topologically. A checked model has no deep or cyclic calls."""
     postorder: dict[int, None] = {}
 
     def visit(index: int) -> None:
         if index not in postorder:
-            for called in (n for node in model.graphs[index].nodes for n in _called(node)):
+            for called in (n for node in model.graphs[index].nodes for n in subgraph_indices(node)):
                 visit(called)
             postorder[index] = None
 

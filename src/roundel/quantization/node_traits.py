@@ -1,11 +1,12 @@
 """Answers the quantizer's common questions about a node from the traits of its declaration."""
 
-from roundel.ir import Graph, Node, Tensor
+from roundel.ir import Dim, Graph, Node, Tensor
 from roundel.ops import declaration_of
 from roundel.ops.core.traits import Forms, ValueFlow
 from roundel.ops.math.elementwise import Add, Mul, Sub
 from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.nn.softmax import Softmax
+from roundel.quantization.editing import input_named
 
 
 def copies_values(node: Node) -> bool:
@@ -35,6 +36,13 @@ def softmax_scores(graph: Graph) -> set[Tensor]:
 def is_weighted(node: Node) -> bool:
     """Checks for a convolution or the like, which has the inputs x, weights and bias."""
     return declaration_of(node).weight_channel_axis is not None
+
+
+def output_channels(layer: Node) -> Dim:
+    """Returns how many channels a weighted layer has."""
+    weights, axis = input_named(layer, "weights"), declaration_of(layer).weight_channel_axis
+    assert weights is not None and axis is not None
+    return weights.shape[axis]
 
 
 def sums_products(node: Node) -> bool:

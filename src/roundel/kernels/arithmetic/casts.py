@@ -26,7 +26,7 @@ def _to_half(x: Value) -> Value:
     return half | ((x.bitcast(I32) >> 16) & 0x8000)
 
 
-def _to_bfloat16(x: Value) -> Value:
+def to_bfloat16(x: Value) -> Value:
     """Rounds float32 to the bits of a bfloat16, with ties to even."""
     bits = x.bitcast(I32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -101,7 +101,7 @@ def cast(source: DType, wanted: DType) -> Formula:
         if wanted is DType.FLOAT64:
             return x.to(F64)
         if wanted is DType.BFLOAT16:
-            return _to_bfloat16(x)
+            return to_bfloat16(x)
         if wanted is DType.FLOAT16:
             return _to_half(x.to(F32))
         if wanted is DType.COMPLEX64:

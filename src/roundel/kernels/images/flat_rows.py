@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from roundel.ir import DType
 from roundel.kernels.epilogue import Epilogue
-from roundel.kernels.expression import RESULT, Apply, Expression
+from roundel.kernels.expression import with_result
 from roundel.kernels.kernel import Kernel, views_in
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
@@ -33,7 +33,7 @@ def by_flat_rows(
     if has_flat_rows(epilogue):
         return [make(epilogue.changed(_flat))]
     results = View.scratch(result_type, epilogue.output.shape)
-    finish = Epilogue(epilogue.output, _with_result(epilogue.expression, results))
+    finish = Epilogue(epilogue.output, with_result(epilogue.expression, results))
     return [make(Epilogue(_flat(results))), Map.in_full_vectors(finish)]
 
 
@@ -42,9 +42,3 @@ def _flat(view: View) -> View:
     step = view.strides[2 if channels == 1 else 3]
     shape = batch, height, 1, width * channels
     return view.restrided(shape, (*view.strides[:2], step * shape[3], step))
-
-
-def _with_result(expression: Expression, result: View) -> Expression:
-    if isinstance(expression, Apply):
-        return expression.formula(*(_with_result(part, result) for part in expression.arguments))
-    return result if expression is RESULT else expression

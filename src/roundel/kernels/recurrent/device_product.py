@@ -8,7 +8,7 @@ from roundel.ir import Array, DType
 from roundel.ir.dims import is_static
 from roundel.kernels.cortex_m.matrix_vector import MatrixVector, sums_scratch
 from roundel.kernels.epilogue import Epilogue
-from roundel.kernels.expression import RESULT, Apply, Expression
+from roundel.kernels.expression import RESULT, Expression, with_result
 from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.map import Map
@@ -36,12 +36,6 @@ def _matrix(operands: GemmOperands) -> Array:
     return operands.filters.reshape(len(operands.filters), -1)
 
 
-def _with_result(expression: Expression, result: View) -> Expression:
-    if isinstance(expression, Apply):
-        return expression.formula(*(_with_result(part, result) for part in expression.arguments))
-    return result if expression is RESULT else expression
-
-
 def vector_product(
     target: Target, x: View, operands: GemmOperands, make_epilogue: Callable[[Expression], Epilogue]
 ) -> list[Kernel] | None:
@@ -57,7 +51,7 @@ def vector_product(
     result = operands.narrow_output_expression(RESULT) or operands.output_expression(RESULT)
     # The output may have any shape, so the sums join the epilogue once that is a matrix.
     epilogue = make_epilogue(result).changed(lambda view: view.reshaped(sums.shape))
-    return [product, Map.of(Epilogue(epilogue.output, _with_result(epilogue.expression, sums)))]
+    return [product, Map.of(Epilogue(epilogue.output, with_result(epilogue.expression, sums)))]
 
 
 def gate_product(

@@ -58,7 +58,7 @@ def _gpt2(keys: JsonSettings, config: Entries) -> Entries:
 def _lfm2(keys: JsonSettings, config: Entries) -> Entries:
     if not isinstance(kv_heads := keys.get("attention.head_count_kv"), list):
         keys.reject("attention.head_count_kv", "a list with a number for each layer")
-    _refuse_unless(keys, {"attention.sliding_window": 0})
+    keys.refuse_unless({"attention.sliding_window": 0})
     return {
         "layer_types": [FULL if count else CONVOLUTION for count in kv_heads],
         "conv_L_cache": keys.count("shortconv.l_cache"),
@@ -92,14 +92,14 @@ def read_config(
     prefix = f"{architecture}."
     own = {k.removeprefix(prefix): v for k, v in metadata.entries.items() if k.startswith(prefix)}
     keys = JsonSettings(f"{metadata.name} of {architecture}", own)
-    _refuse_unless(keys, _FIXED)
+    keys.refuse_unless(_FIXED)
     if "token_embd.weight" not in shapes:
         raise ModelError("the file has no tensor 'token_embd.weight'")
     if (layers := keys.count("block_count")) > MAX_LAYERS:
         keys.reject("block_count", f"at most {MAX_LAYERS}")
     hidden_size, heads = keys.count("embedding_length"), _shared(keys, "attention.head_count")
     head_size = keys.count("attention.key_length", max(hidden_size // heads, 1))
-    _refuse_unless(keys, {"attention.value_length": head_size})
+    keys.refuse_unless({"attention.value_length": head_size})
     config = {
         "model_type": architecture,
         "vocab_size": shapes["token_embd.weight"][0],
@@ -119,14 +119,6 @@ def read_config(
         factors = {name: vector(name) for name in ROPE_FACTORS if name in shapes}
         config |= _rope(keys, head_size, factors)
     return JsonSettings(metadata.name, config | _ARCHITECTURES[architecture](keys, config))
-
-
-def _refuse_unless(keys: JsonSettings, implemented: Entries) -> None:
-    for key, only in implemented.items():
-        if (value := keys.get(key, only)) != only:
-            raise UnsupportedError(
-                f"{keys.name}: {key} is {value!r:.40}, but only {only!r} is supported"
-            )
 
 
 def _shared(keys: JsonSettings, key: str, default: int | None = None) -> int:
@@ -155,7 +147,7 @@ def _rope(keys: JsonSettings, head_size: int, factors: Mapping[str, list[float]]
             "attention_factor": keys.positive("rope.scaling.attn_factor", 1),
         }
     else:
-        _refuse_unless(keys, {"rope.scaling.attn_factor": 1})
+        keys.refuse_unless({"rope.scaling.attn_factor": 1})
     if is_stretched:
         names = ("beta_fast", "beta_slow", "truncate")
         scaling = {name: keys.get(f"rope.scaling.yarn_{name}") for name in names}

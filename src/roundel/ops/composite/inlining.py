@@ -17,7 +17,7 @@ from roundel.ops.control.control_flow import CompositeCall, StablehloWhile, Whil
 from roundel.ops.core.checks import has_scale
 from roundel.ops.core.declaration import Operator, bind, declaration_of, make_node
 from roundel.ops.core.inference import infer
-from roundel.ops.core.linking import Linker
+from roundel.ops.core.linking import Linker, subgraph_indices
 from roundel.ops.core.shapes import with_minus_ones
 
 #: Says whether the nodes of an operator are to be inlined.
@@ -57,7 +57,9 @@ def inlined(model: Model, selects: Selector) -> Model:
     while pending:
         index = pending.pop()
         graphs[index] = _with_nodes(graphs[index], _without_calls(model, graphs[index], kinds))
-        called = {number for node in graphs[index].nodes for number in _callees(node)} - running
+        called = {
+            number for node in graphs[index].nodes for number in subgraph_indices(node)
+        } - running
         running |= called
         pending += called
     linker = Linker(replace(model, graphs=tuple(graphs)))
@@ -71,14 +73,9 @@ def _with_nodes(graph: Graph, nodes: Iterable[Node]) -> Graph:
     return graph if listed == graph.nodes else replace(graph, nodes=listed)
 
 
-def _callees(node: Node) -> list[int]:
-    fields = node.options.fields if node.options else {}
-    return [int(fields[name]) for name in declaration_of(node).subgraph_options if name in fields]
-
-
 def _without_calls(model: Model, graph: Graph, kinds: set[str]) -> Iterator[Node]:
     for node in graph.nodes:
-        if node.kind not in kinds or not (callees := _callees(node)):
+        if node.kind not in kinds or not (callees := subgraph_indices(node)):
             yield node
         elif node.op == StablehloWhile.name:
             options = dict(zip(While.subgraph_options, callees, strict=True))

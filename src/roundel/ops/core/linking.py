@@ -14,7 +14,7 @@ from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import shape_hint
 from roundel.ops.control.hash_tables import ConstantTables
 from roundel.ops.control.variables import VarHandle
-from roundel.ops.core.declaration import OPERATORS, Operator, make_node
+from roundel.ops.core.declaration import OPERATORS, Operator, declaration_of, make_node
 from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.core.strictness import mark_if_strict
 
@@ -51,6 +51,12 @@ def _zeros(tensor: Tensor) -> Tensor:
     if tensor.dtype is DType.STRING:
         raise ModelError(f"nothing writes the output {tensor}")
     return replace(tensor, shape=tensor.static_shape, data=np.zeros(tensor.size_in_bytes, np.uint8))
+
+
+def subgraph_indices(node: Node) -> list[int]:
+    """Returns the numbers of the model's graphs that a node calls, as it declares them."""
+    fields = node.options.fields if node.options else {}
+    return [int(fields[name]) for name in declaration_of(node).subgraph_options if name in fields]
 
 
 class Linker:
@@ -95,9 +101,9 @@ class Linker:
         )
         nodes, depth, called = [], 0, 0
         for node in graph.nodes:
-            names = OPERATORS.get(node.kind, Operator).subgraph_options
+            names = declaration_of(node).subgraph_options
             if names and node.options and set(names) <= node.options.fields.keys():
-                numbers = [int(node.options.fields[name]) for name in names]
+                numbers = subgraph_indices(node)
                 with located(node):
                     subgraphs = tuple(self.link(n, (*callers, index)) for n in numbers)
                 node = replace(node, subgraphs=subgraphs)

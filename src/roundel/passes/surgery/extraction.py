@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from roundel.formats.flatbuffer.calls import called_graphs, with_only_graphs
 from roundel.formats.flatbuffer.tensors import (
@@ -32,23 +32,11 @@ def with_shapes(model: Model, shapes: Mapping[Tensor, Shape]) -> Model:
                 shaped = replace(tensor, shape=shapes[tensor])
                 signature = shape_signature(shaped) or ()
                 replacements[tensor] = validated_tensor(shaped, signature, prefix, written=True)
-    return rewired(model, replacements)
+    return model.rewired(replacements)
 
 
 def rewired_ports(ports: Ports, replacements: Mapping[Tensor, Tensor]) -> Ports:
     return tuple((name, replacements.get(tensor, tensor)) for name, tensor in ports)
-
-
-def rewired(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
-    """Returns the model with some tensors exchanged for others, in its signatures too."""
-    swap = partial(rewired_ports, replacements=replacements)
-    return replace(
-        model,
-        graphs=tuple(graph.rewired(replacements) for graph in model.graphs),
-        signatures=tuple(
-            s._replace(inputs=swap(s.inputs), outputs=swap(s.outputs)) for s in model.signatures
-        ),
-    )
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
@@ -146,7 +134,7 @@ class Extractor:
             {0} | entries | called_graphs(model, callers),
         )
         # TFLite's own metadata describes the inputs and outputs in order.
-        extracted = without_metadata(rewired(extracted, moved), BY_POSITION | {"TFLITE_METADATA"})
+        extracted = without_metadata(extracted.rewired(moved), BY_POSITION | {"TFLITE_METADATA"})
         return with_shapes(extracted, {tensor: tensor.shape for tensor in extracted.main.inputs})
 
     def _main(

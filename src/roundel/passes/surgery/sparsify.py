@@ -9,7 +9,6 @@ import numpy as np
 from roundel.errors import OptionError
 from roundel.ir import Array, DType, Model, Record, Tensor
 from roundel.passes.engine.build_helpers import int32
-from roundel.passes.surgery.extraction import rewired
 
 #: The schema's numbers for the kinds of level, and for the type of their vectors.
 _FORMATS = {"d": 0, "s": 1}
@@ -35,7 +34,7 @@ def sparsified(
     if not named:
         raise OptionError(f"there is no tensor {name!r:.80}")
     swaps = {t: _sparse(t, formats, traversal_order, block_size, block_map) for t in named}
-    return rewired(model, swaps)
+    return model.rewired(swaps)
 
 
 def _expect(condition: object, tensor: Tensor, problem: str) -> None:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from roundel.errors import located
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ir.analysis import UseDef
+from roundel.ir.dims import size_hint
 from roundel.ops import declaration_of
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.nn.matmul import FullyConnected
-from roundel.quantization.editing import input_named, option
-from roundel.quantization.node_traits import is_weighted
+from roundel.quantization.editing import option
+from roundel.quantization.node_traits import is_weighted, output_channels
 from roundel.quantization.ptq.plan import weights_obstacle
 
 _CLAMPS = (None, Activation.NONE, Activation.RELU, Activation.RELU6)
@@ -59,7 +60,7 @@ def find_equalization_groups(graph: Graph) -> Iterator[EqualizationGroup]:
 
 def _resolve_channels(group: EqualizationGroup) -> bool:
     """Sets the channel count, and returns whether offset % channels is the channel everywhere."""
-    counts = {_output_channels(node) for node in group.writers}
+    counts = {size_hint(output_channels(node)) for node in group.writers}
     group.channels = channels = counts.pop()
     dense = (node for node in group.readers if node.op == FullyConnected.name)
     lengths = [node.operands[1].shape[-1] for node in dense]
@@ -85,10 +86,3 @@ def _scale_equivariant_inputs(node: Node) -> Sequence[Tensor]:
         return ()
     with located(node):
         return declaration(node).homogeneous_inputs()
-
-
-def _output_channels(layer: Node) -> int:
-    weights = input_named(layer, "weights")
-    axis = declaration_of(layer).weight_channel_axis
-    assert weights is not None and axis is not None
-    return weights.static_shape[axis]

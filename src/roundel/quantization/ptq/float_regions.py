@@ -19,7 +19,7 @@ from roundel.ops.core.traits import ActivationKind
 from roundel.quantization.calibration.ranges import Range, Ranges, is_usable
 from roundel.quantization.editing import input_named
 from roundel.quantization.floats import floats_in, is_constant, value_of
-from roundel.quantization.node_traits import is_weighted, sums_products
+from roundel.quantization.node_traits import is_weighted, output_channels, sums_products
 from roundel.quantization.ptq.qparams import extremes
 from roundel.quantization.scheme import Scheme
 
@@ -161,7 +161,7 @@ class FloatRegions:
         region = {node for node in self.reasons if not joined.isdisjoint(node.outputs)}
         for node in reversed(self._graph.nodes):
             readers = [reader for t in node.outputs for reader in self._use_def.consumers(t)]
-            is_single = is_weighted(node) and _output_channels(node) == 1
+            is_single = is_weighted(node) and output_channels(node) == 1
             if readers and region.issuperset(readers) and (is_single or not sums_products(node)):
                 region.add(node)
                 self.reasons.setdefault(node, "it decodes an output whose parts have unlike ranges")
@@ -226,11 +226,6 @@ class FloatRegions:
                 for tensor in self._varying.intersection(node.operands):
                     left[tensor] = max(left.get(tensor, 0), remaining)
         yield from ((tensor, None) for tensor in self._graph.inputs if tensor in left)
-
-
-def _output_channels(node: Node) -> object:
-    weights = input_named(node, "weights")
-    return weights and weights.shape[declaration_of(node).weight_channel_axis or 0]
 
 
 def _scales_unevenly(node: Node) -> bool:

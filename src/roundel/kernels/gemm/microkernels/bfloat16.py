@@ -6,15 +6,8 @@ import numpy as np
 import numpy.typing as npt
 
 from roundel.kernels.gemm.microkernels.base import Int8DotMicrokernel
-from roundel.lang.types import U16, U32, Type
-from roundel.lang.values import Value, select
-
-
-def to_bfloat16(x: Value) -> Value:
-    """Rounds float32 to the bits of the nearest bfloat16, with ties to even."""
-    bits = x.bitcast(U32)
-    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return select(x.not_equal(x), 0x7FC0, nearest).to(U16)
+from roundel.lang.types import U16, Type
+from roundel.lang.values import Value
 
 
 def array_to_bfloat16(x: npt.NDArray[Any]) -> npt.NDArray[np.uint16]:
