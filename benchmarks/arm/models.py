@@ -1,6 +1,7 @@
 """Lists the corpus's models that XNNPACK computes, and loads one with its recorded results.
 
-Left out are recurrent models, toys, and those that LiteRT refuses or needs a custom operator for.
+Left out are recurrent models, toys, those that LiteRT refuses or that have custom operators, and
+DeepLab, which is too large to emulate.
 """
 
 from collections.abc import Sequence
