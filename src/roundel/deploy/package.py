@@ -29,7 +29,7 @@ from roundel.lang.targets import Target
 from roundel.passes.surgery.custom_calls import all_outputs_follow_inputs, with_custom_calls
 from roundel.passes.surgery.edit import with_input_shapes
 from roundel.progress import Progress
-from roundel.runtime.codegen.thread_pool_code import POOL_WORDS
+from roundel.runtime.codegen.work_division import POOL_WORDS
 from roundel.runtime.input_shapes import InputShapes
 from roundel.runtime.lazy_graph import LazyGraph
 

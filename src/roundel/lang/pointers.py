@@ -59,7 +59,14 @@ class Pointer:
         return self.base.builder.record("atomic_load", self.element, self.value)
 
     def atomic_store(self, value: Value | int) -> None:
-        self.base.builder.effect("atomic_store", self.value, self._as_element(value))
+        self._atomic_store(value, "seq_cst")
+
+    def release_store(self, value: Value | int) -> None:
+        """Stores atomically after all earlier writes, without waiting for other cores."""
+        self._atomic_store(value, "release")
+
+    def _atomic_store(self, value: Value | int, order: str) -> None:
+        self.base.builder.effect("atomic_store", self.value, self._as_element(value), detail=order)
 
     def atomic_add(self, value: Value) -> None:
         self.base.builder.record("atomic_add", self.element, self.value, value)

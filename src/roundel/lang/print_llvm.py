@@ -312,9 +312,8 @@ class _FunctionPrinter:
                     self.allocations.append(f"%{slot.name} = alloca {self.type_name(slot.type)}")
                 return f"store {self.typed(value)}, ptr %{slot.name}"
             case "atomic_store", (pointer, value):
-                return (
-                    f"store atomic {self.typed(value, pointer)} seq_cst, align {value.type.bytes}"
-                )
+                operands, order = self.typed(value, pointer), operation.detail
+                return f"store atomic {operands} {order}, align {value.type.bytes}"
             case "call", arguments_:
                 return self.call(operation.detail, "void", arguments_)
             case "return", (value,):

@@ -27,13 +27,13 @@ def _compile_pool() -> list[bytes]:
     with importing():
         from roundel.lang.print_llvm import print_llvm
         from roundel.lang.targets import TARGETS
-        from roundel.runtime.codegen import jit, thread_pool_code
+        from roundel.runtime.codegen import jit, thread_pool_code, work_division
 
     can_yield = hasattr(os, "sched_yield")
     functions = thread_pool_code.pool_functions(host.architecture(), can_yield=can_yield)
     code = jit.compile_object(print_llvm(functions), TARGETS["portable"].isa)
     entry = thread_pool_code.PARALLEL_FOR
-    description = entry, thread_pool_code.PYTHON_IMPORTS, thread_pool_code.POOL_WORDS
+    description = entry, thread_pool_code.PYTHON_IMPORTS, work_division.POOL_WORDS
     return [json.dumps(description).encode(), *prelink([code], [entry])]
 
 

@@ -1,18 +1,32 @@
 """Generates the thread pool's code: a parallel-for over a kernel's rows, with work stealing.
 
-The caller gives each thread an equal range and works on its own. A thread that runs out steals from
-the far end of another's range, so one that is late or asleep costs nothing but its help. Each call
-site remembers how long its work takes, and stays on one thread if that is short. If threads have
-lost time, as when another process takes a worker's core, the pool backs off for a while.
+`work_division` decides which rows each thread computes. The caller works too, and takes over the
+rows of a worker that is late or asleep, which therefore costs nothing but its help. Each call site
+remembers how long its work takes, and stays on one thread if that is short. If threads have lost
+time, as when another process takes a worker's core, the pool backs off for a while.
 """
 
-from enum import IntEnum
+from collections.abc import Callable
 from typing import TypeAlias
 
 from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Pointer, Value
 from roundel.lang.values import maximum, minimum, select
 from roundel.runtime.clock import read_clock
-from roundel.runtime.host import MOST_THREADS
+from roundel.runtime.codegen.work_division import (
+    CLAIM,
+    DEAL,
+    LEARN,
+    MAX_ROWS,
+    STEAL,
+    Pool,
+    Slot,
+    bounds,
+    each_slot,
+    is_unfinished,
+    leave_job,
+    policy_functions,
+    slot_of,
+)
 
 PARALLEL_FOR = "roundel_share"
 PYTHON_IMPORTS = (
@@ -26,8 +40,6 @@ STOP_WORKERS = "roundel_stop_workers"
 _PAUSES = {"x86_64": "llvm.x86.sse2.pause"}
 
 # Times are in nanoseconds.
-#: A thread takes half of what is left in a range, but no less than this.
-_MIN_CHUNK_TIME = 3_000
 #: Waking a core takes long enough to show in a run, so a worker spins while it waits for the next.
 _SPIN_BEFORE_SLEEP = 4_000_000
 _SPIN_BEFORE_YIELD = 20_000
@@ -41,41 +53,7 @@ _CALLS_BETWEEN_TIMINGS = 32
 #: What a call may lose before it counts: the cost of waking a worker.
 _FREE_LOSS = 30_000
 
-#: A range is one word: the job's number of threads, then its first row and its end.
-_ROW_BITS = 28
-_MAX_ROWS = (1 << _ROW_BITS) - 1
 _OBJECT = U8.pointer
-
-
-class _Pool(IntEnum):
-    """The words of the pool's state. Those that different threads write are in different lines."""
-
-    IN_USE = 0
-    WORKERS = 1
-    CREDIT = 2
-    BACKOFF_UNTIL = 3
-    LAST_BACKOFF = 4
-    JOB = 16
-    TABLE = 17
-    GRAIN = 18
-    MIN_ROWS = 19
-    ROWS_LEFT = 32
-    SLOTS = 48
-
-
-class _Slot(IntEnum):
-    """The words of each thread. The first slot is the caller's."""
-
-    RANGE = 0
-    ASLEEP = 1
-    LOCK = 2
-    NUMBER = 3
-    STOP = 4
-    CLOCK = 16
-    SIZE = 32
-
-
-POOL_WORDS = _Pool.SLOTS + MOST_THREADS * _Slot.SIZE
 
 
 class _PythonThreads:
@@ -87,7 +65,7 @@ class _PythonThreads:
         started = f.variable(f.constant(I32, -1))
         with f.when(lock.not_equal(0)):
             self.wait(f, lock)
-            (slot + _Slot.LOCK).to(_OBJECT).store(lock)
+            (slot + Slot.LOCK).to(_OBJECT).store(lock)
             worker = f.address_of("serve")
             started.value = f.call("PyThread_start_new_thread", I32, worker, slot.value)
         return started.value.not_equal(-1)
@@ -103,7 +81,7 @@ class _LibraryThreads:
     """Emits calls of the C library's functions, in which a lock is a semaphore."""
 
     def start(self, f: Builder, pool: Pointer, slot: Pointer) -> Value:
-        arguments = pool.value, f.address_of("serve"), slot.value, (slot + _Slot.LOCK).value
+        arguments = pool.value, f.address_of("serve"), slot.value, (slot + Slot.LOCK).value
         return f.call("roundel_start_worker", I32, *arguments).equals(0)
 
     def wait(self, f: Builder, lock: Value) -> None:
@@ -120,6 +98,7 @@ def pool_functions(architecture: str, *, can_yield: bool, in_python: bool = True
     """Returns the pool's functions, for this process or else for the C library."""
     pause, system = _PAUSES.get(architecture), _PythonThreads() if in_python else _LibraryThreads()
     shared = (
+        *policy_functions(),
         _work(),
         _worker_main(pause, can_yield, system),
         _parallel_for(pause, can_yield, system),
@@ -131,20 +110,16 @@ def _stop_workers(system: _Threads) -> Function:
     """Generates the function that makes an idle pool's workers return."""
     f = Builder(STOP_WORKERS, exported=True)
     pool = Pointer(f.parameter("pool", I64.pointer))
-    with f.loop(0, (pool + _Pool.WORKERS).load().to(INDEX)) as worker:
-        slot = _slot(pool, worker + 1)
-        (slot + _Slot.STOP).atomic_store(1)
-        system.wake(f, (slot + _Slot.LOCK).to(_OBJECT).load())
+    with f.loop(0, (pool + Pool.WORKERS).load().to(INDEX)) as worker:
+        slot = slot_of(pool, worker + 1)
+        (slot + Slot.STOP).atomic_store(1)
+        system.wake(f, (slot + Slot.LOCK).to(_OBJECT).load())
     f.return_(0)
     return f.function
 
 
-def _slot(pool: Pointer, number: Value | int) -> Pointer:
-    return pool + int(_Pool.SLOTS) + number * int(_Slot.SIZE)
-
-
 def _now(f: Builder, slot: Pointer) -> Value:
-    return read_clock(f, slot + _Slot.CLOCK)
+    return read_clock(f, slot + Slot.CLOCK)
 
 
 def _spin(f: Builder, waited: Value, pause: str | None, can_yield: bool) -> None:
@@ -156,37 +131,40 @@ def _spin(f: Builder, waited: Value, pause: str | None, can_yield: bool) -> None
             f.call("sched_yield", I32)
 
 
-def _bounds(word: Value) -> tuple[Value, Value]:
-    return (word >> _ROW_BITS) & _MAX_ROWS, word & _MAX_ROWS
-
-
 def _work() -> Function:
-    """Generates the work-stealing loop, which returns how many rows the thread computed."""
-    f = Builder("work", I64)
+    """Generates a thread's part in a job: its own range, and then what it can steal."""
+    f = Builder("work")
     pool, own = Pointer(f.parameter("pool", I64.pointer)), f.parameter("thread", I64)
-    done, other = f.variable(f.constant(I64, 0)), f.variable(f.constant(I64, 0))
-    threads = (_slot(pool, own) + _Slot.RANGE).atomic_load() >> 2 * _ROW_BITS
-    with f.while_(lambda: other.value < threads):
-        place = _slot(pool, (own + other.value) % threads) + _Slot.RANGE
-        word = place.atomic_load()
-        first, end = _bounds(word)
-        # By now the range may be a later job's, which has no scratch for this thread.
-        with f.when((first >= end) | (own >= word >> 2 * _ROW_BITS)):
-            other.value += 1
-        with f.otherwise():
-            least, grain = ((pool + n).atomic_load() for n in (_Pool.MIN_ROWS, _Pool.GRAIN))
-            half = ((end - first + 1) // 2 + grain - 1) // grain * grain
-            count = select(end - first < 2 * least, end - first, minimum(half, end - first))
-            is_own = other.value.equals(0)
-            rest = select(is_own, word + (count << _ROW_BITS), word - count)
-            with f.when(place.compare_exchange(word, rest)):
-                # The job cannot end before this piece does, so its description is stable.
-                job, table = ((pool + n).to(_OBJECT).load() for n in (_Pool.JOB, _Pool.TABLE))
-                start = select(is_own, first, end - count)
-                f.call_through(job, I32, table, start, start + count, own)
-                (pool + _Pool.ROWS_LEFT).atomic_add(-count)
-                done.value += count
-    f.return_(done.value)
+    #: A worker passes 0, and the caller all the threads, since it must see every row done.
+    least_victims = f.parameter("victims", I64)
+    slot, done = slot_of(pool, own), f.variable(f.constant(I64, 0))
+    piece = f.variable(f.call(CLAIM, I64, slot.value))
+    with f.when(piece.value.equals(0) & least_victims.equals(0)):
+        f.return_(0)
+    # The job cannot end before this thread leaves it, so its description is stable.
+    job, table = ((slot + n).to(_OBJECT).load() for n in (Slot.JOB, Slot.TABLE))
+    began = _now(f, slot)
+
+    def compute_pieces(take_next: Callable[[], Value]) -> None:
+        with f.while_(lambda: piece.value.not_equal(0)):
+            start, stop = bounds(piece.value)
+            f.call_through(job, I32, table, start, stop, own)
+            done.value += stop - start
+            piece.value = take_next()
+
+    compute_pieces(lambda: f.call(CLAIM, I64, slot.value))
+    ended = f.variable(_now(f, slot))
+    victims = maximum((slot + Slot.VICTIMS).load(), least_victims)
+    with each_slot(f, pool, 1, victims) as (_, other):
+        other.prefetch(0)
+    with each_slot(f, pool, 1, victims) as (distance, _):
+        victim = slot_of(pool, (own + distance) % victims)
+        piece.value = f.call(STEAL, I64, slot.value, victim.value)
+        with f.when(piece.value.not_equal(0)):
+            compute_pieces(lambda: f.call(STEAL, I64, slot.value, victim.value))
+            ended.value = _now(f, slot)
+    leave_job(slot, done.value, ended.value - began)
+    f.return_(0)
     return f.function
 
 
@@ -194,17 +172,17 @@ def _worker_main(pause: str | None, can_yield: bool, system: _Threads) -> Functi
     """Generates a worker's main loop. It never touches the interpreter, so it may outlast it."""
     f = Builder("serve")
     slot = Pointer(f.parameter("slot", I64.pointer))
-    number, lock = (slot + _Slot.NUMBER).load(), (slot + _Slot.LOCK).to(_OBJECT).load()
-    pool = slot + -(number * int(_Slot.SIZE) + int(_Pool.SLOTS))
-    since, asleep = f.variable(_now(f, slot)), slot + _Slot.ASLEEP
+    number, lock = (slot + Slot.NUMBER).load(), (slot + Slot.LOCK).to(_OBJECT).load()
+    pool = slot + -(number * int(Slot.SIZE) + int(Pool.SLOTS))
+    since, asleep = f.variable(_now(f, slot)), slot + Slot.ASLEEP
 
     def has_work() -> Value:
-        first, end = _bounds((slot + _Slot.RANGE).atomic_load())
+        first, end = bounds((slot + Slot.RANGE).atomic_load())
         return first < end
 
-    with f.while_(lambda: (slot + _Slot.STOP).atomic_load().equals(0)):
+    with f.while_(lambda: (slot + Slot.STOP).atomic_load().equals(0)):
         with f.when(has_work()):
-            f.call("work", I64, pool.value, number)
+            f.call("work", I32, pool.value, number, f.constant(I64, 0))
             since.value = _now(f, slot)
         waited = _now(f, slot) - since.value
         _spin(f, waited, pause, can_yield)
@@ -233,12 +211,12 @@ def _parallel_for(pause: str | None, can_yield: bool, system: _Threads) -> Funct
     rows, grain, threads, min_nanoseconds = (
         f.parameter(name, I64) for name in ("rows", "grain", "threads", "shortest")
     )
-    zero, known, in_use = f.constant(I64, 0), site.load(), pool + _Pool.IN_USE
+    zero, known, in_use = f.constant(I64, 0), site.load(), pool + Pool.IN_USE
 
     def run_alone() -> None:
         f.return_(f.call_through(job, I32, table, zero, rows, zero))
 
-    with f.when((rows < 2) | (rows > _MAX_ROWS)):
+    with f.when((rows < 2) | (rows > MAX_ROWS)):
         run_alone()
     is_short = (known > 0) & (known < min_nanoseconds)
     # The time's low bits count the calls, so that a short one whose work grows is timed again.
@@ -247,32 +225,28 @@ def _parallel_for(pause: str | None, can_yield: bool, system: _Threads) -> Funct
         run_alone()
     with f.when(~in_use.compare_exchange(0, 1)):
         run_alone()
-    began = _now(f, _slot(pool, 0))
+    began = _now(f, slot_of(pool, 0))
     with f.when(is_short):
         status = f.call_through(job, I32, table, zero, rows, zero)
-        site.store((_now(f, _slot(pool, 0)) - began) | 1)
+        site.store((_now(f, slot_of(pool, 0)) - began) | 1)
         in_use.atomic_store(0)
         f.return_(status)
-    rest = (pool + _Pool.BACKOFF_UNTIL).load() - began
+    rest = (pool + Pool.BACKOFF_UNTIL).load() - began
     with f.when((rest > 0) & (rest <= _MAX_BACKOFF)):
         in_use.atomic_store(0)
         run_alone()
 
     threads = minimum(minimum(threads, rows), _spawn_workers(f, pool, threads - 1, system) + 1)
-    for word, address in ((_Pool.JOB, job), (_Pool.TABLE, table)):
-        (pool + word).to(_OBJECT).store(address)
-    (pool + _Pool.ROWS_LEFT).store(rows)
-    (pool + _Pool.GRAIN).atomic_store(grain)
-    (pool + _Pool.MIN_ROWS).atomic_store(rows * _MIN_CHUNK_TIME // maximum(known, 1) + grain)
-    _distribute(f, pool, rows, threads, system)
-    own_rows = f.call("work", I64, pool.value, zero)
-    worked = _now(f, _slot(pool, 0))
-    with f.while_(lambda: (pool + _Pool.ROWS_LEFT).atomic_load() > 0):
-        _spin(f, _now(f, _slot(pool, 0)) - worked, pause, can_yield)
-    ended = _now(f, _slot(pool, 0))
+    f.call(DEAL, I32, pool.value, job, table, rows, grain, threads, known)
+    _wake_workers(f, pool, threads, system)
+    f.call("work", I32, pool.value, zero, threads)
+    worked = _now(f, slot_of(pool, 0))
+    with each_slot(f, pool, 1, threads) as (_, slot), f.while_(lambda: is_unfinished(slot)):
+        _spin(f, _now(f, slot_of(pool, 0)) - worked, pause, can_yield)
+    ended = _now(f, slot_of(pool, 0))
 
-    with f.when((own_rows > 0) & (worked > began)):
-        alone = (worked - began) * rows // own_rows
+    alone = f.call(LEARN, I64, pool.value, threads)
+    with f.when(alone > 0):
         site.store(select(known > 0, minimum(alone, known + (known >> 2)), alone))
         # A caller that lost its core meanwhile would overrate the work.
         _update_backoff(f, pool, minimum(alone, 2 * site.load()) - (ended - began), ended)
@@ -283,26 +257,22 @@ def _parallel_for(pause: str | None, can_yield: bool, system: _Threads) -> Funct
 
 def _spawn_workers(f: Builder, pool: Pointer, wanted: Value, system: _Threads) -> Value:
     """Starts workers until there are so many or the system refuses, and returns their number."""
-    workers, tries = pool + _Pool.WORKERS, (pool + _Pool.WORKERS).load()
+    workers, tries = pool + Pool.WORKERS, (pool + Pool.WORKERS).load()
     with f.loop(tries.to(INDEX), wanted.to(INDEX)):
         number = workers.load() + 1
-        slot = _slot(pool, number)
-        (slot + _Slot.NUMBER).store(number)
+        slot = slot_of(pool, number)
+        (slot + Slot.NUMBER).store(number)
         with f.when(system.start(f, pool, slot)):
             workers.store(number)
     return workers.load()
 
 
-def _distribute(f: Builder, pool: Pointer, rows: Value, threads: Value, system: _Threads) -> None:
-    """Gives each thread an equal range of the rows, and wakes those that sleep."""
-    with f.loop(0, threads.to(INDEX)) as counter:
-        thread = f.index(counter).to(I64)
-        slot = _slot(pool, thread)
-        first, end = ((rows * n + threads - 1) // threads for n in (thread, thread + 1))
-        (slot + _Slot.RANGE).atomic_store(threads << 2 * _ROW_BITS | first << _ROW_BITS | end)
-        asleep = slot + _Slot.ASLEEP
+def _wake_workers(f: Builder, pool: Pointer, threads: Value, system: _Threads) -> None:
+    """Wakes those that sleep. One that is just falling asleep misses this job, but not the next."""
+    with each_slot(f, pool, 1, threads) as (_, slot):
+        asleep = slot + Slot.ASLEEP
         with f.when(asleep.atomic_load().not_equal(0)), f.when(asleep.compare_exchange(1, 0)):
-            system.wake(f, (slot + _Slot.LOCK).to(_OBJECT).load())
+            system.wake(f, (slot + Slot.LOCK).to(_OBJECT).load())
 
 
 def _update_backoff(f: Builder, pool: Pointer, saved: Value, now: Value) -> None:
@@ -311,11 +281,11 @@ def _update_backoff(f: Builder, pool: Pointer, saved: Value, now: Value) -> None
     Losses count twice, so that threading which merely breaks even stops too.
     """
     counted = select(saved < -_FREE_LOSS, 2 * saved, saved)
-    credit = minimum((pool + _Pool.CREDIT).load() + counted, _MAX_CREDIT)
-    (pool + _Pool.CREDIT).store(credit)
+    credit = minimum((pool + Pool.CREDIT).load() + counted, _MAX_CREDIT)
+    (pool + Pool.CREDIT).store(credit)
     with f.when(credit < -_MAX_DEBT):
-        until, last = pool + _Pool.BACKOFF_UNTIL, pool + _Pool.LAST_BACKOFF
+        until, last = pool + Pool.BACKOFF_UNTIL, pool + Pool.LAST_BACKOFF
         least = select(now - until.load() < _BACKOFF_MEMORY, 4 * last.load(), 0)
         last.store(minimum(maximum(-credit, least), _MAX_BACKOFF))
         until.store(now + last.load())
-        (pool + _Pool.CREDIT).store(0)
+        (pool + Pool.CREDIT).store(0)
