@@ -75,7 +75,10 @@ def test_softmax_of_few_classes_at_many_places(dtype, classes):
 )
 def test_softmax_of_bytes_in_bands_of_rows(dtype, classes, scale):
     sketch = Sketch(dtype=dtype)
-    x, output = sketch.operand([21, classes], scale=scale), Quantization.of(1 / 256, dtype.limits[0])
+    x, output = (
+        sketch.operand([21, classes], scale=scale),
+        Quantization.of(1 / 256, dtype.limits[0]),
+    )
     case = sketch.case(sketch.add("SOFTMAX", x, quantization=output))
     assert kernels_of(case.model) == {"BandedByteSoftmax"}
     assert_native_agrees(*case, HOST_TARGETS[-2:-1] + BEST)

@@ -111,6 +111,26 @@ def test_fused_and_transformed_layers_give_the_same_in_pieces(pieces, monkeypatc
         assert_threads_agree(*case)
 
 
+@pytest.mark.parametrize(
+    ("channels", "taps", "strides", "dilations"),
+    [(136, 3, (1, 2), (2, 1)), (104, 5, (2, 1), (1, 1)), (64, 7, (1, 1), (1, 2))],
+)
+def test_depthwise_strips_that_move_along_rows(channels, taps, strides, dilations, pieces):
+    s = Sketch()
+    options = dict(zip(("stride_h", "stride_w"), strides, strict=True))
+    options |= zip(("dilation_h_factor", "dilation_w_factor"), dilations, strict=True)
+    x = s.operand([2, 9, 14, channels])
+    y = s.weighted("DEPTHWISE_CONV_2D", x, [1, taps, taps, channels], **options)
+    assert_threads_agree(*s.case(y))
+
+
+@pytest.mark.parametrize("shapes", [[(1, 37, 192), (1, 37, 192)], [(2, 30, 50), (2, 1, 1)]])
+def test_a_map_of_few_long_rows_is_split_further(shapes, pieces):
+    s = Sketch(dtype=F32)
+    assert_threads_agree(*s.case(s.add("MUL", *(s.operand(list(shape)) for shape in shapes))))
+    assert (3, 4) in pieces
+
+
 def test_the_time_of_a_small_shape_does_not_keep_a_large_one_on_one_thread(
     monkeypatch, many_cores, code_cache
 ):

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from roundel.compiler.lower import LoweredStep, Nested
 from roundel.compiler.program import Call, ParallelCall, StepInfo
+from roundel.compiler.row_splitting import with_enough_rows
 from roundel.compiler.shape_actions import Check, Reserve, ShapeAction
 from roundel.compiler.symbol_renaming import renamed, without_data_symbols
 from roundel.ir import Dim, Symbol, Tensor
@@ -12,6 +13,7 @@ from roundel.ir.dims import product, size_hint
 from roundel.ir.guards import Guard
 from roundel.kernels.control import Branch, Failing, Part, Repeat, Tree, While
 from roundel.kernels.kernel import Generated, Kernel, abstract, generate
+from roundel.kernels.layout import FillBorder
 from roundel.kernels.view import View
 from roundel.lang.targets import Target
 
@@ -33,6 +35,14 @@ def _min_parallel_nanoseconds(step: StepInfo, in_long_program: bool) -> int | No
     outputs = size_hint(product(step.output.shape))
     is_dense = size_hint(step.macs) >= _DENSE_MACS_PER_OUTPUT * outputs
     return 5_000 if is_dense else 20_000
+
+
+def _with_follower(call: object, follower: Call) -> Call | None:
+    """Returns one parallel call that makes both, if they have the same rows."""
+    if not isinstance(call, Call) or not call.parallel or call.parallel.follower:
+        return None
+    joined = call._replace(parallel=call.parallel._replace(follower=follower))
+    return joined if call.rows == follower.rows else None
 
 
 class CallTranslator:
@@ -64,6 +74,11 @@ class CallTranslator:
     ) -> Calls:
         calls: Calls = []
         for action in actions:
+            # The thread that wrote an image's rows has their cache lines, so it fills their border.
+            may_follow = calls and isinstance(action, FillBorder)
+            if may_follow and (joined := _with_follower(calls[-1], self._call(action, label))):
+                calls[-1] = joined
+                continue
             translated = self._translate(action, label, min_nanoseconds)
             calls += [*self._reservations, *translated]
             self._reservations = []
@@ -94,6 +109,8 @@ class CallTranslator:
             self.guards[action.guard] = None
         if isinstance(action, ShapeAction):
             return [action]
+        if min_nanoseconds and isinstance(action, Kernel) and self.target.options.threads > 1:
+            action = with_enough_rows(action, self.target.options.threads)
         call = self._call(action, label)
         for tensor, _ in call.buffers:
             if tensor in self._unreserved:

@@ -172,7 +172,11 @@ class _CallerEmitter(TableCode):
             job.builder.parameter(name, I64) for name in ("start", "stop", "thread")
         )
         scratch_offsets = [0 if s == 0 else thread * job.size(s) for s in parallel.strides]
-        job.builder.return_(job.invoke(call, [start.to(INDEX), stop.to(INDEX)], scratch_offsets))
+        rows = [start.to(INDEX), stop.to(INDEX)]
+        job.invoke(call, rows, scratch_offsets)
+        if follower := parallel.follower:
+            job.invoke(follower, rows, [0] * len(follower.buffers))
+        job.builder.return_(0)
         self.parts.append(job.builder.function)
         builder, pool_slots = self.builder, self.table + self.program.manifest.first_pool_slot
         function, pool = ((pool_slots + n).to(U8.pointer).load() for n in (0, 1))

@@ -261,6 +261,8 @@ class ParallelCall(NamedTuple):
     min_nanoseconds: int
     #: For each buffer, how far apart the threads' copies of it are, or 0 if they share one.
     strides: tuple[Dim, ...]
+    #: A call with no scratch, which a thread makes on the same rows straight after this one.
+    follower: Call | None = None
 
 
 class Call(NamedTuple):

@@ -11,13 +11,14 @@ NEON without SDOT uses the same loops, but multiplies the taps as they are, two 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from roundel.ir import Array
+from roundel.ir.dims import is_static
 from roundel.kernels.arithmetic.narrowing import Narrowing, VectorGroup
 from roundel.kernels.epilogue import Epilogue, contiguous_runs, load_block
 from roundel.kernels.expression import RESULT, Expression, Result, compute, with_result
@@ -67,6 +68,20 @@ def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
     return tuple(in_fours(rows[0])), height
 
 
+def _sideways_strips(target: Target, window: Window) -> int:
+    """Returns how many strips should move along rows, which suits a thread's few rows.
+
+    Down a column, the CPU's prefetcher would run on into the rows of the next thread. A narrow last
+    strip still goes that way, since it needs many adjacent pixels to fill its vector.
+    """
+    is_square = window.row_axis.taps == window.column_axis.taps
+    if target.options.threads == 1 or not is_square or not is_static(window.image.shape[-2:]):
+        return 0
+    size = 4 * target.isa.lanes
+    whole, rest = divmod(require_static(window.image.shape[-1]), size)
+    return whole + (rest > size // 2)
+
+
 def _weight_offset(isa: Isa, operands: GemmOperands) -> int | None:
     """Returns the offset that brings the weights into the instruction's range, if any does."""
     filters, least = (
@@ -98,6 +113,8 @@ class DepthwiseDot(Windowed):
     bias: View
     #: The negated weight offset, which a second dot applies: [taps in a quad - 1, bytes].
     offsets: View | None
+    #: How many of the first strips move along rows. Their filters are packed transposed.
+    sideways_strips: int = 0
 
     @staticmethod
     def suits(target: Target, window: Window, operands: GemmOperands) -> bool:
@@ -125,9 +142,12 @@ class DepthwiseDot(Windowed):
         filters = np.pad(operands.filters[..., 0] + np.int16(offset), [(0, 1), (0, 0), (0, 0)])
         lanes = _lane_channels(target.isa, len(filters) - 1)
         weights = np.zeros((len(lanes), repeats, len(quads), lanes.shape[1], 4), np.int8)
+        sideways, by_strip = _sideways_strips(target, window), filters[lanes]
+        if sideways:
+            by_strip[:sideways] = by_strip[:sideways].swapaxes(2, 3).copy()
         for number, quad in enumerate(quads):
             for place, (row, column) in enumerate(quad):
-                taps = filters[:, row : row + repeats, column][lanes]
+                taps = by_strip[:, :, row : row + repeats, column]
                 weights[:, :, number, :, place] = taps.transpose(0, 2, 1)
 
         def by_lane(view: View) -> View:
@@ -144,7 +164,7 @@ class DepthwiseDot(Windowed):
         packed = View.constant(weights.reshape(*weights.shape[:3], 4, -1))
         by_taps = np.tile(np.tri(4, dtype=np.int8) * np.int8(-offset), target.isa.lanes)
         offsets = View.constant(by_taps) if offset else None
-        return cls(window, epilogue, quads, repeats, packed, by_lane(bias), offsets)
+        return cls(window, epilogue, quads, repeats, packed, by_lane(bias), offsets, sideways)
 
     def emit(self, builder: KernelBuilder) -> None:
         width, channels = map(builder.size, self.epilogue.output.shape[-2:])
@@ -153,9 +173,29 @@ class DepthwiseDot(Windowed):
             emitter = _MullStripEmitter if builder.isa.registers >= 32 else _StreamingStripEmitter
         for band in self.bands(builder):
             for channel, length in builder.sweep(0, channels, size):
-                pitch = lanes_for(length)
-                for column, pixels in builder.sweep(0, width, size // pitch):
-                    emitter(self, builder, Strip(pixels, length, pitch), channel).emit(band, column)
+                pitch, kernel, along = lanes_for(length), self, band
+                across: tuple[Index, Index] = 0, width
+                if (0 if length == size else channels // size) < self.sideways_strips:
+                    corner = self.window.corner(builder, band, 0, 0)
+                    kernel, along = self._transposed(), Band(band.batch, 0, width, corner)
+                    across = band.first, band.end
+                for place, pixels in builder.sweep(*across, size // pitch):
+                    strip = Strip(pixels, length, pitch)
+                    emitter(kernel, builder, strip, channel).emit(along, place)
+
+    def _transposed(self) -> DepthwiseDot:
+        """Returns the kernel with the roles of rows and columns exchanged."""
+
+        def swapped(view: View) -> View:
+            *batch, row, column, channel = range(view.rank)
+            return view.transposed([*batch, column, row, channel])
+
+        window, epilogue = self.window, self.epilogue
+        window = Window(
+            swapped(window.source), window.outputs[::-1], window.column_axis, window.row_axis
+        )
+        epilogue = Epilogue(swapped(epilogue.output), epilogue.expression)
+        return replace(self, window=window, epilogue=epilogue)
 
 
 class _StripEmitter:

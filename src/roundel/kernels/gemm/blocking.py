@@ -1,5 +1,9 @@
 """Decides how a GEMM meets the caches and the threads: what to prefetch, and what to divide."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
+from roundel.ir import Dim
 from roundel.ir.dims import ceil_div, size_hint
 from roundel.kernels.gemm.tiling import LIKELY_DIMS, Tile
 from roundel.kernels.images.window import Window
@@ -10,6 +14,8 @@ from roundel.lang.targets import Target
 LARGE_MATRIX_BYTES = 256 << 10
 #: Weights up to this many times the L1 cache may still be in L2 from the last run.
 _CACHED_WEIGHTS = 16
+#: The rates at which a core reads from the last cache, and from another core's.
+_WEIGHT_BYTES_PER_CYCLE, _MOVED_BYTES_PER_CYCLE = 8, 4
 
 
 def with_every_height(tile: Tile, window: Window, weight_bytes: int) -> Tile:
@@ -20,27 +26,59 @@ def with_every_height(tile: Tile, window: Window, weight_bytes: int) -> Tile:
     return tile._replace(has_every_height=is_worth_it)
 
 
-def divides_by_channels(
-    target: Target, window: Window, grain: int, channels: int, weight_bytes: int
-) -> bool:
-    """Checks whether threads should split the output channels and not the image rows.
+class Division(NamedTuple):
+    tile: Tile
+    #: Whether threads split the output channels, and not the image rows.
+    by_channels: bool
+
+
+def divide_among_threads(
+    target: Target,
+    window: Window,
+    channels: int,
+    groups: int,
+    weight_bytes: int,
+    tile_for: Callable[[Dim, int], Tile],
+) -> Division:
+    """Chooses the axis that threads split, and the best tile for one thread's part.
 
     Threads that split the rows find their inputs in their own caches, but each reads all weights.
+    `tile_for` takes the rows of a part, and its channels in one group.
     """
-
-    def slowest_share(length: int, piece: int) -> float:
-        return min(ceil_div(length, piece * target.options.threads) * piece / length, 1)
-
-    if target.options.threads == 1 or channels <= grain:
-        return False
+    threads, lanes = target.options.threads, target.isa.lanes
+    by_rows = Division(tile_for(window.outputs_for(threads)[0], channels // groups), False)
+    if threads == 1 or channels <= lanes:
+        return by_rows
     if not isinstance(window.rows, int):
         # A 1-D convolution has only one row for each signal.
         is_one_row = window.outputs[0] == 1 != window.outputs[1] and size_hint(window.rows) == 1
-        return is_one_row or weight_bytes > 4 * target.options.cache_bytes
-    by_rows = slowest_share(max(window.rows, 1), 1)
-    by_channels = slowest_share(channels, grain)
-    is_heavy = weight_bytes > 16 * max(window.image.size_in_bytes, target.options.cache_bytes)
-    return by_channels * (0.9 if is_heavy else 1.2) < by_rows
+        is_better = is_one_row or weight_bytes > 4 * target.options.cache_bytes
+        return Division(by_rows.tile, is_better and channels > by_rows.tile.channels)
+
+    def slowest_share(length: int, piece: int) -> float:
+        return min(ceil_div(length, piece * threads) * piece / length, 1)
+
+    # These are estimates of cycles, at two vectors of multiplies in each.
+    pixels = window.rows * size_hint(window.outputs[1])
+    arithmetic = pixels * weight_bytes / (8 * lanes)
+    reading_weights = weight_bytes / _WEIGHT_BYTES_PER_CYCLE
+    rows_cost = arithmetic * slowest_share(max(window.rows, 1), 1) + reading_weights
+    # The inputs come from the other cores, and the outputs go to them for the next layer. Each such
+    # cache line must later come back to the core that writes it.
+    output_bytes = pixels * channels * window.image.element.bytes
+    moved = window.image.size_in_bytes / min(groups, threads)
+    moved += 2 * output_bytes / threads * (1 - 1 / threads)
+    moving = moved / _MOVED_BYTES_PER_CYCLE
+    if (arithmetic + reading_weights) / threads + moving >= rows_cost:
+        return by_rows
+    vectors = ceil_div(channels, threads * lanes)
+    # Cores of unequal speed need several panels each.
+    vectors = max((n for n in range(2, vectors // 3 + 1) if vectors % n == 0), default=vectors)
+    each = channels // groups if groups > 1 else vectors * lanes
+    tile = tile_for(window.outputs[0], each)
+    share = slowest_share(channels, each if groups > 1 else tile.channels)
+    is_better = (arithmetic + reading_weights) * share + moving < rows_cost
+    return Division(tile, True) if is_better else by_rows
 
 
 def prefetch_lines(

@@ -20,7 +20,7 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.blocking import (
     LARGE_MATRIX_BYTES,
-    divides_by_channels,
+    divide_among_threads,
     prefetch_lines,
     with_every_height,
 )
@@ -93,13 +93,6 @@ def _plan(target: Target, block: Product, band: int | None, *, small: bool) -> l
     may_pair = packed and is_plain and operands.is_float and groups == 1
     if may_pair and (paired := inner_product_gemm(target, window, k_loop, operands, make_epilogue)):
         return [paired]
-    height, width = window.outputs_for(target.options.threads)
-    pixels = max_tile_pixels(target, _pixel_bytes(window, microkernel))
-    steps = size_hint(k_loop.steps)
-    tile = choose_tile(
-        microkernel, band or height, width, per_group, steps, operands.is_float, pixels
-    )
-    tile = Tile(1, 1, min(tile.channels, 4 * target.isa.lanes)) if small else tile
     widened = microkernel.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
     in_16_bits = microkernel.input_type == U16 or operands.in_float16
     if widened or in_16_bits or isinstance(microkernel, NarrowWeightsMicrokernel):
@@ -109,6 +102,19 @@ def _plan(target: Target, block: Product, band: int | None, *, small: bool) -> l
     else:
         element_bytes = operands.filter_type.itemsize if packed else operands.weights.element.bytes
     weight_bytes = size_hint(channels * k_loop.steps) * k_loop.depth * element_bytes
+    pixels = max_tile_pixels(target, _pixel_bytes(window, microkernel))
+
+    def tile_for(rows: Dim, length: Dim) -> Tile:
+        shape = band or rows, window.outputs[1], length
+        return choose_tile(microkernel, *shape, size_hint(k_loop.steps), operands.is_float, pixels)
+
+    if packed:
+        tile, by_channels = divide_among_threads(
+            target, window, require_static(channels), groups, weight_bytes, tile_for
+        )
+    else:
+        tile = tile_for(window.outputs_for(target.options.threads)[0], per_group)
+        tile = Tile(1, 1, min(tile.channels, 4 * target.isa.lanes)) if small else tile
     if packed and operands.is_float and groups == 1:
         tile = with_every_height(tile, window, weight_bytes)
     band_bytes = half_cache = target.options.cache_bytes // 2
@@ -144,8 +150,6 @@ def _plan(target: Target, block: Product, band: int | None, *, small: bool) -> l
         tile.channels if microkernel.has_weight_offset else 0,
     )
     bias, expression = operands.fold_zero_points(target, window.stored_offset)
-    grain = tile.channels if groups == 1 else require_static(per_group)
-    by_channels = divides_by_channels(target, window, grain, require_static(channels), weight_bytes)
     epilogue = make_epilogue(expression)
     return [
         ConvGemm(window, epilogue, k_loop, microkernel, tile, groups, weights, bias, by_channels)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from roundel.ir import Array, DType
+from roundel.ir import Array, Dim, DType
 from roundel.ir.dims import ceil_div, maximum, minimum, size_hint
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.deferred_constant import DeferredConstant
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.gemm.balanced_weights import Balance, balance
-from roundel.kernels.gemm.blocking import divides_by_channels, prefetch_lines, with_every_height
+from roundel.kernels.gemm.blocking import divide_among_threads, prefetch_lines, with_every_height
 from roundel.kernels.gemm.conv_gemm import KLoop, PackedWeights
 from roundel.kernels.gemm.inner_product import (
     InnerProductGemm,
@@ -20,7 +20,7 @@ from roundel.kernels.gemm.inner_product import (
     packed_length,
 )
 from roundel.kernels.gemm.operands import GemmOperands
-from roundel.kernels.gemm.tiling import choose_tile
+from roundel.kernels.gemm.tiling import Tile, choose_tile
 from roundel.kernels.images.window import Window
 from roundel.kernels.view import View, require_static
 from roundel.lang import Value
@@ -63,8 +63,12 @@ def inner_product_gemm(
     if scales is None:
         return None
     microkernel, weight_bytes = InnerProductMicrokernel(target.isa), 4 * steps * channels
-    height, width = window.outputs_for(target.options.threads)
-    tile = choose_tile(microkernel, height, width, channels, steps // 3, True, target.isa.registers)
+
+    def tile_for(rows: Dim, length: int) -> Tile:
+        shape = rows, window.outputs[1], length
+        return choose_tile(microkernel, *shape, steps // 3, True, target.isa.registers)
+
+    tile, by_channels = divide_among_threads(target, window, channels, 1, weight_bytes, tile_for)
     tile = with_every_height(tile, window, weight_bytes)
     length = packed_length(steps, target.isa.lanes)
     window = _banded(target, window, 4 * length, weight_bytes, tile.band_multiple)
@@ -81,7 +85,7 @@ def inner_product_gemm(
         1,
         PackedWeights(panels, steps + 1, lines, microkernel.span),
         None,
-        divides_by_channels(target, window, tile.channels, channels, weight_bytes),
+        by_channels,
         window_loop=window_loop,
         input_scales=View.constant(scales.input_scales),
         packed=View.scratch(DType.FLOAT32, (rows, window.outputs[1], length)),
