@@ -16,7 +16,7 @@ from common.command import MISSED, corpus_parser, finish, models_in
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
 #: These sections call NNCF and Roundel in one process, so that interpreter needs both.
-IN_PEER_PYTHON = "quantized-networks", "zoo", "zoo-avx2"
+IN_PEER_PYTHON = "quantized-networks", "zoo", "zoo-avx2", "threads-zoo", "threads-simulated"
 
 
 def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, list[object]]:
@@ -26,7 +26,7 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         "large-models": ["large_models.py"],
         "recurrent": ["recurrent.py"],
         "quantized-recurrent": ["quantized_recurrent.py"],
-        "threads": ["threads.py", corpus],
+        "threads": ["threads/gain.py", corpus],
         "targets": ["targets.py", corpus],
         "arm": ["arm/instructions.py", corpus],
         "arm-int8": ["arm/against_xnnpack.py", corpus, "int8", "--folder", folder],
@@ -65,6 +65,8 @@ def commands(corpus: Path, peer_python: str | None, folder: Path) -> dict[str, l
         sections["quantized-networks"] = ["quantized_networks.py", corpus, "--folder", folder]
         sections["zoo"] = ["zoo", corpus, "--folder", folder]
         sections["zoo-avx2"] = [*sections["zoo"], "--avx2"]
+        sections["threads-zoo"] = ["threads/gain.py", corpus, "--zoo", folder]
+        sections["threads-simulated"] = ["threads/simulation.py", corpus, "--zoo", folder]
         sections["training"] = ["training.py", corpus, *peer]
         language = ["language.py", *peer, "--folder", folder]
         sections["language"] = [*language, "fidelity", "speed", "perplexity", "memory"]

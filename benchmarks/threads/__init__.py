@@ -1,0 +1,1 @@
+"""What threads gain: measured on two cores, and simulated on more."""
