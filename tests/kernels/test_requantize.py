@@ -1,5 +1,7 @@
 """Checks that the cheap forms of requantization are exact wherever chosen, and usually chosen."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,6 +10,9 @@ from hypothesis import strategies as st
 from roundel.ir import DType, Quantization, Tensor
 from roundel.kernels.arithmetic.quantized_add import fixed_point_add
 from roundel.kernels.arithmetic.requantize import Requantizer, float_requant
+from roundel.kernels.arithmetic.single_fma import fma_of_floats, fma_requant, from_low_bits
+from roundel.lang.libm.float_bits import ROUNDER
+from roundel.lang.targets import TARGETS
 from roundel.ops import bind
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.numerics.fixed_point import Multiplier
@@ -36,6 +41,47 @@ def test_every_accumulator_in_a_wide_range_is_requantized_exactly(seed, activati
         fused_activation_function=activation,
     )
     assert_native_agrees(*sketch.case(output), ["host"])
+
+
+def level_by_fma(expression, x):
+    """Follows either form in float64, which holds its product exactly."""
+    form = expression.arguments[0]
+    if form.formula is from_low_bits:
+        slope, addend = (view.value for view in form.arguments[0].arguments[1:])
+        product = x.astype(np.int32).view(np.float32) * slope.astype(float)
+        return np.floor(product) + (addend - ROUNDER)
+    slope, offset, *negative = (view.value for view in form.arguments[2:])
+    offset = np.where(x < negative[0], negative[1], offset) if negative else offset
+    return np.floor(x.astype(np.float32) * slope.astype(float) + offset)
+
+
+@pytest.mark.parametrize(
+    ("zero_point", "bounds", "form"),
+    [
+        (-128, (-128, 127), from_low_bits),
+        (-20, (-20, 90), from_low_bits),
+        (5, (-128, 127), fma_of_floats),
+        (127, (-128, 127), fma_of_floats),
+    ],
+)
+def test_one_multiply_add_is_right_on_both_sides_of_every_step(zero_point, bounds, form, rng):
+    forms = Counter()
+    for exponent in range(-2, 23):
+        factors = 2.0 ** -(exponent + np.append(rng.random(5), 0))
+        multiplier, reach = Multiplier.of(factors), 2 ** rng.integers(4, 24, 6)
+        middle = (rng.uniform(-2, 2, 6) * reach).astype(int)
+        ends, rescaling = (
+            (middle - reach, middle + reach),
+            Requantizer(multiplier, zero_point, bounds),
+        )
+        proved = fma_requant(TARGETS["avx512-vnni"].isa, rescaling, *ends, 128)
+        forms[chosen := proved and proved[1].arguments[0].formula] += 1
+        if chosen in (from_low_bits, fma_of_floats):
+            steps = (np.arange(-257.5, 258)[:, None, None] / factors).astype(int)
+            x = np.clip(steps + np.arange(-3, 4)[:, None], *ends)
+            got = np.clip(level_by_fma(proved[1], x + proved[0]) - 128, *bounds)
+            assert (got == np.clip(multiplier.apply(x) + zero_point, *bounds)).all()
+    assert forms[form] >= 15
 
 
 @pytest.mark.parametrize("zero_point", [-128, 5])

@@ -126,9 +126,15 @@ class EpilogueWriter:
         output, vectors = self.epilogue.output, self._merge_narrow(vectors)
         if output.element.bits == 8 and vectors[0].block.lanes > 1 and self.builder.isa.packs_bytes:
             narrowing = Narrowing(self.builder, output, self.epilogue.expression)
+            pending = []
             for group in self._groups(vectors):
                 readers = partial(self._evaluate_all, group), partial(self._load_packed, group)
-                self._store_bytes(narrowing.pack(VectorGroup(len(group), *readers)), group)
+                pending.append((narrowing.pack(VectorGroup(len(group), *readers)), group))
+                # A load that overlaps a masked store waits for it, so there the stores come last.
+                if not self.builder.isa.has_masks:
+                    self._store_bytes(*pending.pop())
+            for packed, group in pending:
+                self._store_bytes(packed, group)
             return
         for vector in vectors:
             stored = (self.evaluate(vector) + output.stored_offset).to(output.element)

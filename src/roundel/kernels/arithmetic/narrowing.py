@@ -11,10 +11,14 @@ from roundel.kernels.arithmetic.formulas import clamp
 from roundel.kernels.arithmetic.lookup_tables import translate
 from roundel.kernels.arithmetic.quantized_add import dot_weighted_sum, weighted_sums_of_bytes
 from roundel.kernels.arithmetic.requantize import add_zero_point, float_multiply_floor
+from roundel.kernels.arithmetic.single_fma import fma_of_floats, from_low_bits
 from roundel.kernels.expression import Apply, Expression, Formula, Table
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import UNSIGNED_OFFSET, View
 from roundel.lang import I8, I16, I32, U8, Type, Value, concatenate, maximum, minimum
+
+#: These end by subtracting the offset that packing to unsigned bytes adds, so neither is executed.
+_UNSIGNED_FORMS = float_multiply_floor, fma_of_floats, from_low_bits
 
 
 class VectorGroup(NamedTuple):
@@ -32,6 +36,13 @@ def _peel(expression: Expression, formula: Formula) -> tuple[Expression, tuple[E
     if not isinstance(expression, Apply) or expression.formula is not formula:
         return expression, ()
     return expression.arguments[0], expression.arguments[1:]
+
+
+def _low_halves(a: Value, b: Value) -> Value:
+    """Truncates the 32-bit lanes of two vectors to int16, in the order of a saturating pack."""
+    starts = (start + side for start in range(0, a.lanes, 4) for side in (0, a.lanes))
+    picks = [2 * (start + lane) for start in starts for lane in range(4)]
+    return a.bitcast(I16).shuffle(picks, b.bitcast(I16))
 
 
 class Narrowing:
@@ -78,17 +89,20 @@ class Narrowing:
         x, bounds = _peel(x, clamp)
         x, zero_point_arguments = _peel(x, add_zero_point)
         zero_point, fits_int16 = zero_point_arguments or (None, False)
-        # `float_multiply_floor` ends by subtracting the offset that is added back here, so that the
-        # two cancel and neither is executed.
-        by_float = bool(_peel(x, float_multiply_floor)[1])
+        by_float = isinstance(x, Apply) and x.formula in _UNSIGNED_FORMS
         byte = U8 if by_float or not is_signed or zero_point == -UNSIGNED_OFFSET else I8
         offset = UNSIGNED_OFFSET if is_signed and byte == U8 else 0
-        whole, word = self._whole(self._vectors(x, group, is_signed=is_signed)), None
-        if zero_point is None:
-            whole = [vector + offset for vector in whole]
-        elif zero_point != -offset:
-            word = self._splat(zero_point, I16, offset)
-        packed = self.builder.isa.narrow(whole, byte, word, fits_int16=bool(fits_int16))
+        isa, (total, low_bits_arguments) = self.builder.isa, _peel(x, from_low_bits)
+        if zero_point is None and low_bits_arguments == (offset, True):
+            whole = self._whole(group.evaluate(total))
+            packed = isa.narrow_to_bytes(_low_halves(*whole[:2]), _low_halves(*whole[2:]), byte)
+        else:
+            whole, word = self._whole(self._vectors(x, group, is_signed=is_signed)), None
+            if zero_point is None:
+                whole = [vector + offset for vector in whole]
+            elif zero_point != -offset:
+                word = self._splat(zero_point, I16, offset)
+            packed = isa.narrow(whole, byte, word, fits_int16=bool(fits_int16))
         for bound, limit, limiter in zip(bounds, byte.limits, (maximum, minimum), strict=False):
             if isinstance(bound, View) or (isinstance(bound, int) and bound + offset != limit):
                 packed = limiter(packed, self._splat(bound, byte, offset))

@@ -4,7 +4,7 @@
 applies. Two cheaper forms are used only where the compiler proves that they give the same result
 for every accumulator that the layer can reach. `float_requant` takes four instructions in place of
 a dozen. `single_shift_requant` takes a high multiply and one shift, and adds the zero point while
-narrowing.
+narrowing. `single_fma` has forms that are cheaper still, and that most layers allow.
 """
 
 from collections.abc import Callable
@@ -151,6 +151,55 @@ def float_multiply_floor(
 MAX_FLOAT_SHIFT, MAX_FLOAT_LEFT_SHIFT = 22, 8
 
 
+class Staircase(NamedTuple):
+    """Each channel's requantization as floor((x*M + C) / D), clamped, in unsigned levels.
+
+    M is the mantissa, and D is 2**(31 + s) for a right shift s. The two roundings make one
+    constant C for x >= 0 and another for x < 0.
+    """
+
+    mantissa: Array
+    divisor: Array
+    constant: Array
+    negative_constant: Array
+    #: Whether the channel has one level over its whole range, and the level at the range's start.
+    is_constant: Array
+    first_level: Array
+    #: The levels of the clamp and of the zero point, which have `to_unsigned` added.
+    low: int
+    zero: int
+    high: int
+    to_unsigned: int
+
+    @classmethod
+    def of(
+        cls, requantizer: Requantizer, least: Array, greatest: Array, to_unsigned: int
+    ) -> "Staircase | None":
+        """Returns the form for accumulators from `least` to `greatest`, if it fits 64 bits."""
+        multiplier = requantizer.multiplier
+        mantissa, exponent = (np.broadcast_to(part, least.shape) for part in multiplier)
+        shift, left = np.maximum(-exponent, 0), np.maximum(exponent, 0)
+        zero = requantizer.zero_point + to_unsigned
+        low, high = (int(bound) + to_unsigned for bound in requantizer.bounds)
+        reach = np.maximum(-least, greatest)
+        if left.max() > MAX_FLOAT_LEFT_SHIFT or (reach << left).max() > 2**30:
+            return None
+        first, last = (np.clip(multiplier.apply(x) + zero, low, high) for x in (least, greatest))
+        is_constant = first == last
+        if not (is_constant | (shift <= MAX_FLOAT_SHIFT)).all():
+            return None
+        mantissa = np.where(is_constant, 2**30, mantissa << left)
+        shift = np.where(is_constant, 1, shift)
+        divisor = 1 << (31 + shift)
+        # With no shift to the right there is one rounding, which treats both signs alike.
+        rounds_twice = shift > 0
+        constant = 2**30 + rounds_twice * (divisor // 2) + zero * divisor
+        negative = constant - rounds_twice * 2**31
+        return cls(
+            mantissa, divisor, constant, negative, is_constant, first, low, zero, high, to_unsigned
+        )
+
+
 def float_requant(
     requantizer: Requantizer,
     least: Array,
@@ -164,29 +213,14 @@ def float_requant(
     expression. The accumulators lie from `least` to `greatest`, and adding `to_unsigned` makes the
     output unsigned.
 
-    With mantissa M, right shift s and D = 2**(31 + s), the two roundings are floor((x*M + C) / D)
-    for one constant C when x >= 0 and another when x < 0. That is a staircase of at most 255 steps.
-    A float line gives the same staircase if its error is less than the line's distance from the
+    A float line gives the same `Staircase` if its error is less than the line's distance from the
     nearest corner of any step, which `step_gaps` measures.
     """
-    mantissa, exponent = (np.broadcast_to(part, least.shape) for part in requantizer.multiplier)
-    shift, left = np.maximum(-exponent, 0), np.maximum(exponent, 0)
-    zero = requantizer.zero_point + to_unsigned
-    low, high = (int(bound) + to_unsigned for bound in requantizer.bounds)
-    if left.max() > MAX_FLOAT_LEFT_SHIFT or (np.maximum(-least, greatest) << left).max() > 2**30:
+    stairs = Staircase.of(requantizer, least, greatest, to_unsigned)
+    if stairs is None:
         return None
-    ends = [np.clip(requantizer.multiplier.apply(x) + zero, low, high) for x in (least, greatest)]
-    is_constant = ends[0] == ends[1]
-    if not (is_constant | (shift <= MAX_FLOAT_SHIFT)).all():
-        return None
-    mantissa, shift = (
-        np.where(is_constant, 2**30, mantissa << left),
-        np.where(is_constant, 1, shift),
-    )
-    divisor = 1 << (31 + shift)
-    # With no shift to the right there is one rounding, which treats both signs alike.
-    rounds_twice = shift > 0
-    constant = 2**30 + rounds_twice * (divisor // 2) + zero * divisor
+    mantissa, divisor, constant, negative_constant, is_constant, first_level, *_ = stairs
+    low, zero, high = stairs.low, stairs.zero, stairs.high
     # Most of the constant moves into the sums, where it is free, and what is left is so small
     # that a float holds it almost exactly.
     input_offset = (constant + mantissa // 2) // mantissa
@@ -198,10 +232,10 @@ def float_requant(
     slope_error = mantissa / divisor - slope
     offsets = []
     # A gentle line cannot be moved as far as the step below zero, but a steep one can.
-    first = max(low + 1, zero + int(rounds_twice.all()))
+    first = max(low + 1, zero + int((negative_constant < constant).all()))
     sides = [(constant, range(first, high + 1))]
     if low < zero:
-        sides.append((constant - rounds_twice * 2**31, range(low + 1, min(zero, high) + 1)))
+        sides.append((negative_constant, range(low + 1, min(zero, high) + 1)))
     for side_constant, levels in sides:
         above, below = step_gaps(mantissa, divisor, side_constant, levels)
         offset = (side_constant - input_offset * mantissa + (below - above) / 2) / divisor
@@ -209,7 +243,7 @@ def float_requant(
         error = 3 * 2.0**-24 * (np.abs(offset) + 257 * np.abs(slope_error / slope))
         if not (is_constant | (error * divisor < (above + below) / 2)).all():
             return None
-        offsets.append(np.where(is_constant, ends[0], offset))
+        offsets.append(np.where(is_constant, first_level, offset))
     slopes = np.where(is_constant, 0, slope), np.where(is_constant, 0, slope_error)
     floats = parameters(np.float32, *slopes, *offsets)
     negative = [*parameters(np.int32, input_offset), floats.pop()] if low < zero else []
@@ -219,22 +253,6 @@ def float_requant(
         float_multiply_floor(shift_accumulators(added), to_unsigned, *floats, *negative),
         requantizer.bounds,
     )
-
-
-def cheapest_requant(
-    isa: Isa, requantizer: Requantizer, accumulators: Expression, limits: Array, to_unsigned: int
-) -> Expression | None:
-    """Returns the cheapest exact form, if any, for unbiased accumulators within `limits`."""
-
-    def input_offset(offset: Array) -> Expression:
-        return add(accumulators, *parameters(np.int32, offset))
-
-    least, greatest = np.reshape(limits, (2, 1))
-    if isa.has_fma_round_down and (
-        proved := float_requant(requantizer, least, greatest, to_unsigned, input_offset)
-    ):
-        return proved[1]
-    return single_shift_requant(isa, requantizer, least, greatest, to_unsigned, accumulators)
 
 
 def step_gaps(

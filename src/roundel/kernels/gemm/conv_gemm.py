@@ -22,8 +22,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.ir import Dim
-from roundel.ir.dims import ceil_div
+from roundel.ir.dims import ceil_div, size_hint
 from roundel.kernels.epilogue import EpilogueWriter, OutputVector
+from roundel.kernels.gemm.blocking import LARGE_MATRIX_BYTES
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel
 from roundel.kernels.gemm.tiling import Tile
 from roundel.kernels.images.window import Band, PixelCursor
@@ -318,8 +319,10 @@ class ConvGemm(Windowed):
         offsets = [p if isinstance(p, Value) else builder.size(p) for p in pixels]
         spaced = [b._replace(start=b.start * panel.channel_stride) for b in panel.blocks]
         packed = self.weights if isinstance(self.weights, PackedWeights) else None
-        # On NEON one pixel's loads leave no slots for prefetches, and the CPU follows one stream.
-        has_slots = len(pixels) > 1 or not builder.isa.has_lane_multiply
+        # One pixel's loads leave few slots for prefetches, and the CPU follows one stream. So only
+        # large weights get them, and none on NEON.
+        is_large = packed is not None and size_hint(packed.view.size_in_bytes) >= LARGE_MATRIX_BYTES
+        has_slots = len(pixels) > 1 or (is_large and not builder.isa.has_lane_multiply)
         for inputs, available, weights in self._k_steps(builder, corner, panel, len(pixels)):
             if packed and has_slots:
                 panel.prefetch(ceil_div(packed.prefetches * len(weights), microkernel.span))

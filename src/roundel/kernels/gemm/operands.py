@@ -17,12 +17,11 @@ from roundel.kernels.arithmetic.double_requant import double_requant
 from roundel.kernels.arithmetic.formulas import add, clamp
 from roundel.kernels.arithmetic.requantize import (
     Requantizer,
-    cheapest_requant,
-    float_requant,
     parameters,
     single_shift_requant,
 )
 from roundel.kernels.arithmetic.scalar_requant import scalar_requant
+from roundel.kernels.arithmetic.single_fma import cheapest_requant, fma_requant
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, Type, Value
@@ -254,7 +253,7 @@ class GemmOperands:
             )
             proved = None
             if target.isa.has_fma_round_down:
-                proved = float_requant(requantizer, least, greatest, to_unsigned)
+                proved = fma_requant(target.isa, requantizer, least, greatest, to_unsigned)
             elif not target.isa.has_lane_shifts:
                 proved = double_requant(requantizer, least, greatest, to_unsigned)
             if proved:

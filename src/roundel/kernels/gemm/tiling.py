@@ -20,6 +20,8 @@ from roundel.lang.targets import Target
 LIKELY_DIMS = {16, 128}
 _TILE_OVERHEAD_CYCLES = 12
 _STORE_CYCLES = 2
+#: Requantization in floats takes about so many registers. Accumulators beyond the rest spill.
+_REQUANTIZATION_REGISTERS = 14
 #: Each shape of leftover tile is more code to compile, so it must gain this share to be worth it.
 _VARIANT_PENALTY = 0.02
 _FLASH_PENALTY = 0.05
@@ -105,6 +107,9 @@ def choose_tile(
         if not is_float and length == channels and not is_gathered:
             stores = len(blocks) / 4
         epilogue_cycles = pixels * stores * _STORE_CYCLES + _TILE_OVERHEAD_CYCLES
+        if not is_float and microkernel.isa.has_fma_round_down:
+            spilled = pixels * len(blocks) + _REQUANTIZATION_REGISTERS - microkernel.isa.registers
+            epilogue_cycles += max(spilled, 0) * _STORE_CYCLES
         epilogue_cycles += pixels * _GATHER_CYCLES if is_gathered else 0
         return steps * microkernel.cycles(pixels, microkernel.with_offset(blocks)) + epilogue_cycles
 

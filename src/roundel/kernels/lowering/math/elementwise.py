@@ -15,7 +15,6 @@ from roundel.kernels.arithmetic.quantized_add import fixed_point_add
 from roundel.kernels.arithmetic.requantize import (
     Requantizer,
     bounded,
-    cheapest_requant,
     parameters,
     scaled,
 )
@@ -26,6 +25,7 @@ from roundel.kernels.arithmetic.rescale import (
     quantized_prelu,
     saturated,
 )
+from roundel.kernels.arithmetic.single_fma import cheapest_requant
 from roundel.kernels.control import Action, Failing
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Table
