@@ -86,7 +86,7 @@ def test_a_fault_in_the_file_is_named(tmp_path, model, old, new, message):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Scheme.of("int4"), "none of int8, uint8, int16, w4a8, w8, w4"),
+        (lambda: Scheme.of("int4"), "none of int8, uint8, int16, w4a8, w8a16, w8, w4"),
         (lambda: Scheme.of(granularity="chanel"), "did you mean 'channel'"),
         (lambda: Scheme.of("int16", granularity="layer"), "use `channel`"),
         (lambda: Scheme.of(input_type="float"), "did you mean 'float32'"),

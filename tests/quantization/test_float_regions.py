@@ -158,6 +158,17 @@ def test_a_quiet_spectrum_survives_beside_a_loud_one():
     assert quantized._ir.main.outputs[0].dtype is I8
 
 
+def test_raw_audio_stays_float_even_if_int8_is_named():
+    b = GraphBuilder()
+    audio = b.add("RESHAPE", b.input(F32, [1, 64]), int32s([64, 1]))
+    bins = b.add("AudioSpectrogram", audio, window_size=16, stride=16)
+    model, samples = roundel.Model(b.model(dense(b, bins, 4))), normal(8, 64)
+    main = roundel.quantize(model, samples, "int8")._ir.main
+    assert (main.inputs[0].dtype, main.outputs[0].dtype) == (F32, I8)
+    assert [node.op for node in main.nodes].count("QUANTIZE") == 1
+    assert roundel.quantize(model, samples, "int8", input_type="int8").inputs[0].dtype is I8
+
+
 def test_a_mask_of_minus_infinity_is_valid_data():
     b = GraphBuilder()
     scores = b.add("ADD", dense(b, b.input(F32, [ROWS, 8]), 6), b.input(F32, [1, 6]))

@@ -23,8 +23,8 @@ def _switch(name: str, help: str) -> Any:
 
 
 _KINDS = (
-    "int8, uint8, int16, dynamic, w4a8, w4, w8, w16, q4_0, q8_0, or bcq1 to bcq4. By default int8, "
-    "or the fastest mix of types that keeps the model's accuracy."
+    "int8, uint8, int16, dynamic, w8a16 (TFLite's 16x8), w4a8, w4, w8, w16, q4_0, q8_0, or bcq1 to "
+    "bcq4. By default int8, or the fastest mix of types that keeps the model's accuracy."
 )
 _TYPES = "float32, int8, uint8 or int16; one for all, or one for each."
 

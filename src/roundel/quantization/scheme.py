@@ -10,8 +10,16 @@ from roundel.ir import DType, Tensor
 from roundel.options import one_of
 
 #: The type of the activations for each scheme that has integer ones.
-FULL = {"int8": DType.INT8, "uint8": DType.UINT8, "int16": DType.INT16, "w4a8": DType.INT8}
-#: Those of them whose weights are narrower than usual for their activations, with that type.
+FULL = {
+    "int8": DType.INT8,
+    "uint8": DType.UINT8,
+    "int16": DType.INT16,
+    "w4a8": DType.INT8,
+    "w8a16": DType.INT16,
+}
+#: Those of them that follow TFLite's convention. The others follow ONE's.
+_TFLITE = "int8", "w4a8", "w8a16"
+#: Those whose weights are narrower than their convention's, with that type.
 NARROW_WEIGHTS = {"w4a8": DType.INT4}
 #: The type of the weights for each scheme that leaves all else float.
 WEIGHTS_ONLY = {"w8": DType.INT8, "w4": DType.INT4, "w16": DType.INT16, "dynamic": DType.INT8}
@@ -111,6 +119,10 @@ class Scheme:
     @property
     def weights_only(self) -> bool:
         return self.to in WEIGHTS_ONLY
+
+    @property
+    def follows_tflite(self) -> bool:
+        return self.to in _TFLITE
 
     @property
     def dtype(self) -> DType:

@@ -73,6 +73,6 @@ _ONE_WITH_TF_MAXPOOL = replace(ONE, tf_style_maxpool=True)
 
 def convention_for(dtype: DType, scheme: Scheme) -> Convention:
     """int8 is TFLite's and uint8 is ONE's. int16 goes with the rest of the model."""
-    if not scheme.weights_only and (dtype is _I8 or (dtype is _I16 and scheme.dtype is _I8)):
+    if not scheme.weights_only and (dtype is _I8 or (dtype is _I16 and scheme.follows_tflite)):
         return TFLITE
     return _ONE_WITH_TF_MAXPOOL if scheme.tf_style_maxpool else ONE

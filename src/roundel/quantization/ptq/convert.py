@@ -72,7 +72,7 @@ def apply(
     ]
     split = replace(model, graphs=tuple(graphs))
     # Training has chosen the scales, and with them the types.
-    cells = Cells(split, wanted=scheme.dtype is DType.INT8 and not trained_qparams)
+    cells = Cells(split, wanted=scheme.follows_tflite and not trained_qparams)
     overrides = cell_precisions(cells, scheme) | with_subgraphs(split, overrides)
     refused = loop_control(split) | unobserved_nodes(split, all_ranges)
     while True:

@@ -1,7 +1,7 @@
 """Finds the regions of a graph whose values no single 8-bit scale can carry.
 
-They are joins of unlike ranges, whole numbers, pixel coordinates, and spectra before a logarithm.
-Each is found by a dataflow analysis over the graph and its calibrated ranges, so nothing is run.
+They are joins of unlike ranges, whole numbers, pixel coordinates, waveforms, and spectra before a
+logarithm. Each is found by a dataflow analysis of the graph and its calibrated ranges.
 """
 
 from collections import defaultdict
@@ -16,6 +16,9 @@ from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ops import declaration_of
 from roundel.ops.core.traits import ActivationKind
+from roundel.ops.signal.dft import Dft
+from roundel.ops.signal.fourier import Rfft, Rfft2D
+from roundel.ops.signal.spectrogram import AudioSpectrogram
 from roundel.quantization.calibration.ranges import Range, Ranges, is_usable
 from roundel.quantization.editing import input_named
 from roundel.quantization.floats import floats_in, is_constant, value_of
@@ -34,6 +37,7 @@ _WHOLE = "it holds whole numbers, which must stay whole"
 _UNLIKE_COLUMNS = "columns of unlike ranges would share a scale"
 _ROUNDING = ("FLOOR", "CEIL", "ROUND", "FLOOR_DIV")
 _MAGNITUDES = ("ABS", "COMPLEX_ABS", "POW", "SQUARE")
+_FOURIER_TRANSFORMS = AudioSpectrogram, Dft, Rfft, Rfft2D
 
 
 class FloatRegions:
@@ -45,17 +49,19 @@ class FloatRegions:
         self.tensors: set[Tensor] = set()
         self._graph, self._ranges, self._use_def = graph, ranges, UseDef.of(graph)
         self._keep_coordinates(from_inputs=scheme.is_automatic)
+        self._varying = varying = data_dependent(graph)
+        if scheme.dtype.numpy.itemsize == 1:
+            self._keep_waveforms()
         has_float_outputs = scheme.to == "int8" and set(scheme.output_type) == {DType.FLOAT32}
         if not (scheme.is_automatic or has_float_outputs):
             return
-        varying = data_dependent(graph)
         self._moved = {node: floats_in(moved_operands(node, varying)) for node in graph.nodes}
         #: The operands whose elements each node passes on, moved or mapped one by one.
         self._carried = {
             node: moved or floats_in(list(filter(None, [mapped_operand(node, varying)])))
             for node, moved in self._moved.items()
         }
-        self._varying, self._results = varying, self._sources_of(floats_in(graph.outputs))
+        self._results = self._sources_of(floats_in(graph.outputs))
         joined = self._unlike_joins()
         for tensor, reason in joined.items():
             if scheme.is_automatic or tensor in self._results:
@@ -198,6 +204,17 @@ class FloatRegions:
         varying = self._varying.intersection(operands)
         return bool(varying) and varying <= whole
 
+    def _keep_waveforms(self) -> None:
+        """Keeps a signal in float from the input to its Fourier transform, which is float anyway.
+
+        In eight bits, the rounding noise would bury quiet sounds and the weaker frequencies.
+        """
+        for node in self._graph.nodes:
+            if issubclass(declaration_of(node), _FOURIER_TRANSFORMS):
+                path = dict(self._before(node, 0))
+                if not path.keys().isdisjoint(self._graph.inputs):
+                    self._keep(path, "eight bits cannot carry a signal to its Fourier transform")
+
     def _keep_spectra(self) -> None:
         for node in self._graph.nodes:
             if node.op != "LOG":
@@ -209,12 +226,12 @@ class FloatRegions:
                     path = dict(self._before(node, 0))
                 self._keep(path, "its range before a logarithm is too wide for integers")
 
-    def _before(self, logarithm: Node, layers: int) -> Iterator[tuple[Tensor, Node | None]]:
+    def _before(self, last: Node, layers: int) -> Iterator[tuple[Tensor, Node | None]]:
         """Yields the tensors before a node with their producers, through so many layers.
 
         It stops at an exponential, whose input is on a logarithmic scale again.
         """
-        left = dict.fromkeys(logarithm.operands, layers)
+        left = dict.fromkeys(last.operands, layers)
         for node in reversed(self._graph.nodes):
             reached = [tensor for tensor in node.outputs if tensor in left]
             remaining = max((left[t] for t in reached), default=-1) - sums_products(node)

@@ -139,7 +139,7 @@ class Quantizer:
             return {}
         graph, named = self.model.main, named_layers(self.model, scheme)
         narrow = {t for t, dtype in interface_types(graph, scheme) if dtype.numpy.itemsize == 1}
-        cells = Cells(self.model, wanted=scheme.dtype is DType.INT8)
+        cells = Cells(self.model, wanted=scheme.follows_tflite)
         named = cell_precisions(cells, scheme) | named
         for node in (node for graph in self.model.graphs for node in graph.nodes):
             dtype = named[node].dtype if node in named else scheme.dtype

@@ -88,7 +88,9 @@ class QuantizingRewriter:
         else:
             outputs = tuple(self._use(*slot) for slot in self._outputs)
         graph = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(self._nodes))
-        return self._with_output_names(graph) if self._plan.scheme.dtype is DType.INT8 else graph
+        scheme = self._plan.scheme
+        keeps_names = scheme.follows_tflite or scheme.dtype is DType.INT8
+        return self._with_output_names(graph) if keeps_names else graph
 
     def _passed_on(
         self, tensors: Sequence[Tensor], junctions: Sequence[Junction | None]
