@@ -20,7 +20,7 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import EXPRESSIONS, LoweringContext, lowers
 from roundel.kernels.view import View
 from roundel.ops import Operator
-from roundel.ops.math.elementwise import Add
+from roundel.ops.math.elementwise import Add, Mul
 from roundel.ops.math.logic import Equal, GreaterEqual, LessEqual, LogicalNot, NotEqual, SelectV2
 from roundel.ops.nn.matmul import BatchMatMul
 from roundel.ops.nn.softmax import Softmax
@@ -134,6 +134,8 @@ class FusedAttention(FusedOp):
         self.scoring, self.first_key, self.last_key = _without_key_limits(scoring, dataflow)
         queries, keys, _ = self.qkv = parts.operands(dataflow)
         self.scale, self.repeats = queries.scale * keys.scale, keys.repeats
+        if factor := _only_factor(self.scoring, first.output):
+            self.scale, self.scoring = self.scale * factor, ()
         sources = [alias.tensor for x in self.qkv for alias in x.cache or [x.source]]
         self.result = dataflow.destination(second.output)
         inner = {op.output for op in (first, *scoring)}
@@ -149,6 +151,16 @@ class FusedAttention(FusedOp):
     def fuse_at(cls, softmax: Operator, dataflow: OperatorGraph) -> None:
         if (parts := match_attention(softmax, dataflow)) and parts.shapes_fit:
             dataflow.fuse(cls(dataflow, parts))
+
+
+def _only_factor(scoring: Sequence[Operator], products: Tensor) -> float | None:
+    """Returns the positive number by which the products are multiplied, if that is all."""
+    if len(scoring) != 1 or not isinstance(op := scoring[0], Mul) or activation_of(op):
+        return None
+    factor = (op.b if op.a is products else op.a).value
+    if factor is None or factor.size != 1 or not 0 < factor.item() < inf:
+        return None
+    return float(factor.item())
 
 
 def _float_matmul(op: Operator | None) -> BatchMatMul | None:

@@ -84,9 +84,12 @@ def _before_reshaping(op: Operator, g: Editor, shape: Shape) -> Tensor:
             require(source.shape == shape, "the shapes differ")
             inputs.append(source)
             continue
-        is_row = x.size == 1 or x.shape[-1:] == shape[-1:] == (x.size,)
+        # A row may span several of the last axes, as a bias for each head of an attention does.
+        is_trailing = x.shape == op.output.shape[op.output.rank - x.rank :]
+        spans_row = shape[-1:] == (x.size,) and (is_trailing or x.shape[-1:] == shape[-1:])
+        is_row = x.size == 1 or spans_row
         require(is_row or x.shape == op.output.shape, "a constant is broadcast along other axes")
-        if is_row and x.rank <= len(shape):
+        if is_row and x.rank <= len(shape) and x.shape[-1:] in ((), (x.size,)):
             inputs.append(x)
         else:
             require(can_copy(g, x), "a constant is shared or packed")
