@@ -47,7 +47,9 @@ def unrolled(steps, dtype=I8, depth=24, channels=24, rows=1):
     for step in range(steps):
         bias = None
         if step % 4 == 1:
-            stored = s.rng.integers(-9000, 9000, channels).astype("i8" if dtype is I16 else "i4")
+            stored = (s.rng.integers(-9000, 9000, channels) * step).astype(
+                "i8" if dtype is I16 else "i4"
+            )
             quantization = replace(weights.quantization, scales=np.float32(scales * x.scale))
             bias = Tensor.constant("bias", stored, quantization)
         quantization = s.quantization(0.2)
@@ -78,10 +80,16 @@ def test_integer_cells_equal_the_reference(target, compiler, gru_loop):
         lstm([1, 2, 70], 3, kind=I16),
         steep_lstm(),
         unrolled(2, depth=9, channels=7, rows=2),
+        unrolled(6, depth=37, channels=12, rows=2),
         unrolled(2, I16, depth=16, channels=16),
         gru_loop,
     ]
-    assert_exports_agree(cases if target == "cortex-m4" else cases[1::2], target, compiler, "-O1")
+    assert_exports_agree(
+        cases if target == "cortex-m4" else [cases[n] for n in (1, 3, 5, -1)],
+        target,
+        compiler,
+        "-O1",
+    )
 
 
 def test_shared_weights_equal_the_reference_without_assembly():

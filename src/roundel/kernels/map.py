@@ -1,6 +1,7 @@
 """Computes a fused elementwise expression, with broadcasting."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import gcd
@@ -9,7 +10,7 @@ import numpy as np
 
 from roundel.ir import Dim
 from roundel.ir.dims import ceil_div, product, size_hint
-from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder, views_in
 from roundel.kernels.ragged_rows import (
@@ -22,6 +23,7 @@ from roundel.kernels.ragged_rows import (
 from roundel.kernels.row_footprint import RowFootprint
 from roundel.kernels.view import View, as_rows, merge_axes
 from roundel.lang import Index, Value
+from roundel.lang.targets.microcontroller import Microcontroller
 
 #: The channel count that fills vectors well enough.
 _MANY_CHANNELS = 32
@@ -73,17 +75,33 @@ class Map(Kernel):
         output = self.epilogue.output
         *outer, width = output.shape
         lanes = builder.isa.lanes if output.strides[-1] == 1 else 1
+        uniform = self._uniform_operands(builder)
         with builder.nest(outer, ranged=True) as position:
             end = row_length(builder, position[-1], width, self.ragged_length)
             for column, blocks in sweep_blocks(builder, end, lanes, views_in(self.epilogue)):
-                self._write(builder, [*position, column], blocks)
+                self._write(builder, [*position, column], blocks, uniform)
+
+    def _uniform_operands(self, builder: KernelBuilder) -> dict[View, Value]:
+        """Loads scalars before the loops. A C compiler cannot, since a store may alias them."""
+        if not isinstance(builder.isa, Microcontroller) or 0 in self.epilogue.output.shape:
+            return {}
+        scalars = [view for view in self.epilogue.operands if not any(view.strides)]
+        one = ChannelBlock(0, 1, 1)
+        return {view: load_block(builder, view, builder.pointer(view), one) for view in scalars}
 
     def _write(
-        self, builder: KernelBuilder, origin: Sequence[Index], blocks: Sequence[ChannelBlock]
+        self,
+        builder: KernelBuilder,
+        origin: Sequence[Index],
+        blocks: Sequence[ChannelBlock],
+        uniform: Mapping[View, Value],
     ) -> None:
         vectors = [OutputVector((), block) for block in blocks]
         if not (self.epilogue.output.element.is_float and builder.target.has_fast_vectors):
-            EpilogueWriter(builder, self.epilogue, origin).write(vectors)
+            writer = EpilogueWriter(builder, self.epilogue, origin)
+            for (view, value), block in itertools.product(uniform.items(), blocks):
+                writer.loaded[view, 0, block._replace(start=0)] = value.splat(block.lanes)
+            writer.write(vectors)
             return
         # Each vector has its own writer, since interleaved code cannot share loads.
         results = interleaved(

@@ -12,6 +12,7 @@ from roundel.lang.values import Value
 #: A loop vanishes if its iterations together have no more operations than this.
 _MAX_WHOLE = 16
 #: Otherwise its body is repeated, by a power of two, up to this many operations.
+#: Float loops on a core with an FPU take twice as many, since each access needs its own address.
 _MAX_BODY = 16
 #: These take no instruction of their own.
 _FREE = {"declare", "read", "assign", "convert", "reinterpret"}
@@ -83,12 +84,15 @@ class _Unroller:
         body = [s for s in loop.body if isinstance(s, Operation) and s.name not in _LEFT_ALONE]
         if not (isinstance(start, int) and isinstance(stop, int)) or len(body) < len(loop.body):
             return [loop]
-        if self._only_floats and not any(a.type.is_float for s in body for a in s.arguments):
+        has_floats = any(a.type.is_float for s in body for a in s.arguments)
+        is_copy = [s.name for s in body if _cost(s)] == ["load", "store"]
+        if self._only_floats and not (has_floats or is_copy):
             return [loop]
         counters, cost = range(start, stop, loop.step), max(sum(map(_cost, body)), 1)
         builder, unrolled = loop.counter.builder, list[Statement]()
         if len(counters) * cost > _MAX_WHOLE:
-            factor = 1 << max(_MAX_BODY // cost, 1).bit_length() - 1
+            most = _MAX_BODY * (2 if self._only_floats and has_floats else 1)
+            factor = 1 << max(most // cost, 1).bit_length() - 1
             if factor == 1:
                 return [loop]
             repeated, strides = list(loop.body), _strides(loop.counter, body)

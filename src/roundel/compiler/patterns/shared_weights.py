@@ -13,6 +13,7 @@ import numpy as np
 from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
 from roundel.ir import Dim, DType
 from roundel.ir.dims import is_static, size_hint
+from roundel.kernels.cortex_m.shared_matrix_vector import SharedMatrixVector
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
 from roundel.kernels.gemm.matmul import matmul
@@ -21,7 +22,8 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.nn.convolution import fully_connected_operands
 from roundel.kernels.lowering.registry import LoweringContext, lowers
 from roundel.kernels.recurrent.device_product import MAX_VECTOR_ROWS, vector_product
-from roundel.kernels.recurrent.shared_scales import shared_output_expression
+from roundel.kernels.recurrent.shared_scales import FactoredMultipliers, shared_output_expression
+from roundel.lang.targets.dsp import Dsp
 from roundel.ops.core.checks import known
 from roundel.ops.nn.matmul import FullyConnected
 
@@ -85,9 +87,16 @@ def shared_product(op: SharedProduct, context: LoweringContext) -> list[Kernel]:
     x, operands, make_epilogue, setup, _ = fully_connected_operands(layer, context)
     bare = GemmOperands(operands.weights, input_limits=operands.input_limits)
     ratio = layer.x.scale / layer.output.scale
+    assert operands.multiplier is not None
+    factors = FactoredMultipliers.of(operands.multiplier, layer.weights.scales, ratio)
+    is_scalar_dsp = isinstance(context.target.isa, Dsp) and context.target.isa.lanes == 1
+    if factors and is_scalar_dsp and x.dtype is DType.INT8 and x.strides[-1] == 1:
+        output = context.view(layer.output).reshaped([x.shape[0], layer.channels])
+        if kernel := SharedMatrixVector.of_step(x, operands, factors, output):
+            return [*setup, kernel]
 
     def finish(sums: Expression) -> Epilogue:
-        return make_epilogue(shared_output_expression(operands, layer.weights.scales, ratio, sums))
+        return make_epilogue(shared_output_expression(operands, factors, sums))
 
     kernels = vector_product(context.target, x, bare, finish)
     return [*setup, *(kernels or matmul(context.target, x, bare, finish))]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roundel.ir import DType
+from roundel.ir import Array, DType
 from roundel.kernels.cortex_m.im2col import (
     Im2colConvolution,
     in_steps,
@@ -55,6 +55,17 @@ _FILTERS = {1: 4, 2: 3, 3: 2}
 _UNROLL = 8
 _INPUTS, _WEIGHTS = R[:2]
 _FREE = ALLOCATABLE[2:]
+
+
+def paired_weights(weights: Array, biases: Array, bound: int) -> tuple[Array, Array] | None:
+    """Returns the halfwords W of [channel, K step, 4] and their biases, unless either overflows.
+
+    `bound` is the greatest magnitude of an accumulator.
+    """
+    p, q = (weights[..., half::2].astype(np.int64) for half in (0, 1))
+    if bound >= SMALL_SUM or (256 * p + q < -(2**15)).any():
+        return None
+    return (256 * p + q).astype(np.int16), 256 * biases + (2**15 * p + q).sum(axis=(1, 2))
 
 
 class _Tile(NamedTuple):
@@ -237,12 +248,9 @@ class DspConvolution(Im2colConvolution):
 
     @classmethod
     def of(cls, window: Window, layer: ChannelParams, output: View, fill: View) -> "DspConvolution":
-        weights, biases = in_steps(layer.filters, _STEP), layer.biases
-        p, q = (weights[..., half::2].astype(np.int64) for half in (0, 1))
-        paired = layer.accumulator_bound < SMALL_SUM and bool((256 * p + q >= -(2**15)).all())
-        if paired:
-            weights = (256 * p + q).astype(np.int16)
-            biases = 256 * biases + (2**15 * p + q).sum(axis=(1, 2))
+        unpaired = in_steps(layer.filters, _STEP), layer.biases
+        pairs = paired_weights(*unpaired, layer.accumulator_bound)
+        (weights, biases), paired = pairs or unpaired, pairs is not None
         channels, steps, _ = weights.shape
         pixels, shared = pixels_in_tile(window), layer.is_per_tensor
         parts = [layer.factors[0]] if shared else []

@@ -12,24 +12,26 @@ import numpy as np
 from roundel.ir import Array, Dim, DType
 from roundel.ir.dims import ceil_div
 from roundel.kernels.copy import copy_run
+from roundel.kernels.cortex_m.dsp_convolution import paired_weights
 from roundel.kernels.cortex_m.im2col import in_steps
-from roundel.kernels.cortex_m.requantize import SMALL_SUM, as_words
+from roundel.kernels.cortex_m.requantize import as_words
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View, require_static
+from roundel.lang import Pointer
 from roundel.lang.assembly import LR, SP, Address, Assembler, PostIndexed, Q, R, Routine, Shifted
 from roundel.lang.targets import Isa
 from roundel.ops.numerics.fixed_point import Multiplier
 
 #: The channels in a register tile.
-_TILE = 4
+TILE = 4
 #: The K steps in one iteration of an inner loop.
 _UNROLL = 8
 #: Paired weights give sums that are shifted left by this much.
-_PAIRED_SHIFT = 8
+PAIRED_SHIFT = 8
 _VECTOR_BYTES = 16
 
 
-class _Dsp(NamedTuple):
+class DspVectorCode(NamedTuple):
     """Generates the routines for the DSP extension, whose K step is four inputs."""
 
     steps: int
@@ -61,9 +63,7 @@ class _Dsp(NamedTuple):
         a("push", frozenset((x, output, count)))
         top = a.label()
         a.load_words(sums, weights)
-        for steps in a.pieces(self.steps, _UNROLL, LR):
-            for _ in range(steps):
-                self._step(a)
+        self.accumulate(a)
         self._rescale(a)
         a("ldm", SP, frozenset((x, output, count)))
         if self.accumulates:
@@ -78,11 +78,17 @@ class _Dsp(NamedTuple):
         a("add", SP, SP, 12)
         return a.finish()
 
+    def accumulate(self, a: Assembler) -> None:
+        """Adds a tile's products to r4 to r7, for the inputs at r0 and the weights at r1."""
+        for steps in a.pieces(self.steps, _UNROLL, LR):
+            for _ in range(steps):
+                self._step(a)
+
     def _step(self, a: Assembler) -> None:
         (x, weights, first, second), sums, words = R[:4], R[4:8], (R[8], *R[10:13])
         a.load_words((first, second), x)
         # Unpaired weights are widened into the last register, so fewer are loaded at a time.
-        together = _TILE if self.paired else 2
+        together = TILE if self.paired else 2
         for number, total in enumerate(sums):
             if number % together == 0:
                 a.load_words(words[:together], weights)
@@ -99,7 +105,7 @@ class _Dsp(NamedTuple):
         for number, total in enumerate(R[4:8]):
             if not self.factor_sets:
                 if self.paired:
-                    a("asr", total, total, _PAIRED_SHIFT)
+                    a("asr", total, total, PAIRED_SHIFT)
                 continue
             if number < self.factor_sets:
                 a.load_words((first_shift, mantissa, last_shift), R[1])
@@ -120,11 +126,11 @@ def _factor_words(multiplier: Multiplier, *, paired: bool) -> Array:
     rounds. If it does, a negative sum loses one first, since ties go away from zero.
     """
     left, right = multiplier.left_shift + 1, multiplier.right_shift
-    first = _PAIRED_SHIFT - left if paired else left
+    first = PAIRED_SHIFT - left if paired else left
     return np.column_stack([first, multiplier.mantissa, np.where(right, right - 2**31, 0)])
 
 
-class _Helium(NamedTuple):
+class _HeliumVectorCode(NamedTuple):
     """Generates the routine for Helium, whose K step is a vector of int8 or int16 inputs."""
 
     steps: int
@@ -170,8 +176,19 @@ class _Helium(NamedTuple):
 
 def sums_scratch(rows: int, channels: int) -> View:
     """Returns an output for `MatrixVector`, whose rows have room for a whole number of tiles."""
-    whole = View.scratch(DType.INT32, (rows, ceil_div(channels, _TILE) * _TILE))
+    whole = View.scratch(DType.INT32, (rows, ceil_div(channels, TILE) * TILE))
     return whole.sliced(1, 0, channels)
+
+
+def in_tile_order(weights: Array) -> Array:
+    """Turns [channel, K step, depth] into [tile, K step, channel, depth]."""
+    return weights.reshape(-1, TILE, *weights.shape[1:]).transpose(0, 2, 1, 3)
+
+
+def by_tiles(tiles: int, *arrays: Array) -> View:
+    """Returns words that hold the first tile's share of each array, then the second's, and on."""
+    parts = zip(*(array.reshape(tiles, array.size // tiles) for array in arrays), strict=True)
+    return View.constant(as_words(*(part for tile in parts for part in tile)))
 
 
 @dataclass(frozen=True)
@@ -182,7 +199,7 @@ class MatrixVector(Kernel):
     #: For each tile: its biases, a step of each of its filters after another, and any factors.
     weights: View
     output: View
-    code: _Dsp | _Helium
+    code: DspVectorCode | _HeliumVectorCode
     #: A copy of one row, if that must be padded to whole steps or widened to int16.
     staging: View | None
     #: The row as paired weights need it.
@@ -210,33 +227,30 @@ class MatrixVector(Kernel):
         left = int(multiplier.left_shift.max()) + 1 if multiplier else 0
         if int(largest.max()) << left >= 2**31:
             return None
-        tiles, step = ceil_div(channels, _TILE), _VECTOR_BYTES // x.element.bytes
-        spare = 0, -channels % _TILE
+        tiles, step = ceil_div(channels, TILE), _VECTOR_BYTES // x.element.bytes
+        spare = 0, -channels % TILE
         weights = in_steps(np.pad(filters, [spare, (0, 0)]), step if has_helium else 4)
         biases = np.pad(biases, spare)
         factors: Array = np.zeros((tiles, 0), np.int32)
         steps, padded = weights.shape[1], weights[0].size
-        code: _Dsp | _Helium = _Helium(steps, tiles, x.element.bits)
+        code: DspVectorCode | _HeliumVectorCode = _HeliumVectorCode(steps, tiles, x.element.bits)
         dtype, halfwords = x.dtype, None
         if not has_helium:
-            p, q = (weights[..., half::2].astype(np.int64) for half in (0, 1))
-            is_small = x.dtype is DType.INT8 and largest.max() < SMALL_SUM and left <= _PAIRED_SHIFT
-            code = _Dsp(steps, tiles, bool(is_small and (256 * p + q >= -(2**15)).all()))
-            if code.paired:
-                weights = (256 * p + q).astype(np.int16)
-                biases = 256 * biases + (2**15 * p + q).sum(axis=(1, 2))
+            can_pair = x.dtype is DType.INT8 and left <= PAIRED_SHIFT
+            pairs = paired_weights(weights, biases, int(largest.max())) if can_pair else None
+            code = DspVectorCode(steps, tiles, pairs is not None)
+            if pairs:
+                weights, biases = pairs
                 halfwords = View.scratch(DType.INT32, (steps, 2))
             else:
                 # SXTB16 takes the even bytes, and then the odd ones.
                 weights, dtype = weights[..., [0, 2, 1, 3]], DType.INT16
             if multiplier:
                 words = _factor_words(multiplier, paired=code.paired)
-                factors = np.pad(words, [spare, (0, 0)], "edge").reshape(tiles, _TILE, -1)
+                factors = np.pad(words, [spare, (0, 0)], "edge").reshape(tiles, TILE, -1)
                 factors = factors[:, :1] if (factors == factors[:, :1]).all() else factors
                 code = code._replace(factor_sets=factors.shape[1], accumulates=accumulates)
-        by_tile = weights.reshape(tiles, _TILE, steps, -1).transpose(0, 2, 1, 3)
-        parts = zip(biases.reshape(tiles, _TILE), by_tile, factors, strict=True)
-        packed = View.constant(as_words(*(part for tile in parts for part in tile)))
+        packed = by_tiles(tiles, biases, in_tile_order(weights), factors)
         is_usable = dtype is x.dtype and padded == x.shape[1]
         staging = None if is_usable else View.scratch(dtype, (padded,))
         return cls(x, packed, output, code, staging, halfwords)
@@ -253,8 +267,10 @@ class MatrixVector(Kernel):
                 copy_run(builder, builder.pointer(self.staging), x, require_static(self.x.shape[1]))
                 x = builder.pointer(self.staging)
             if self.halfwords:
-                assert isinstance(self.code, _Dsp)
+                assert isinstance(self.code, DspVectorCode)
                 builder.run(self.code.widen_routine(), builder.pointer(self.halfwords), x)
                 x = builder.pointer(self.halfwords)
-            weights, output = builder.pointer(self.weights), builder.pointer(self.output, row)
-            builder.run(self.code.routine(), x, weights, output)
+            self.multiply(builder, x, builder.pointer(self.output, row))
+
+    def multiply(self, builder: KernelBuilder, x: Pointer, output: Pointer) -> None:
+        builder.run(self.code.routine(), x, builder.pointer(self.weights), output)

@@ -57,9 +57,7 @@ class RequantEmitter(NamedTuple):
             a("ssat", x, 8, Shifted(x, "asr", self.common_shift))
         for bound, limit, beyond in zip(self.bounds, I8.limits, ("lt", "gt"), strict=True):
             if bound != limit:
-                a("cmp", x, bound)
-                a("it", Condition(beyond))
-                a(f"mov{beyond}", x, bound)
+                _limit(a, x, bound, beyond)
 
     def on_vector(
         self, a: Assembler, x: Register, factors: Sequence[Register], spare: Register
@@ -84,6 +82,13 @@ class RequantEmitter(NamedTuple):
                 a(f"{keep}.s32", x, x, spare)
 
 
+def _limit(a: Assembler, x: Register, bound: Register | int, beyond: str) -> None:
+    """Replaces x by the bound if comparing the two meets the condition `beyond`."""
+    a("cmp", x, bound)
+    a("it", Condition(beyond))
+    a(f"mov{beyond}", x, bound)
+
+
 def _splat(a: Assembler, vector: Register, byte: int) -> None:
     a(*(("vmov.i32", vector, byte) if byte >= 0 else ("vmvn.i32", vector, ~byte)))
 
@@ -104,9 +109,7 @@ class Int16RequantEmitter(NamedTuple):
             a("usat", x, 15, x)
         else:
             for bound, beyond in zip(factors[1:], ("lt", "gt"), strict=True):
-                a("cmp", x, bound)
-                a("it", Condition(beyond))
-                a(f"mov{beyond}", x, bound)
+                _limit(a, x, bound, beyond)
 
     def on_vector(
         self, a: Assembler, x: Register, factors: Sequence[Register], spare: Register
