@@ -88,6 +88,7 @@ def _print_code(
     place = "" if canonical else f"{placement(plan, 'KERNELS')}\n"
     features = plan.target.isa.features
     unit = Unit(used, _read_only(plan), features, canonical=canonical, attributes=place)
+    unit.prelude.table_attributes = "" if canonical else f"{placement(plan, 'WEIGHTS')} "
     entry = EntryPrinter(plan, unit)
     functions = [place + entry.run(), *([entry.reset()] if plan.state else [])]
     if plan.has_blob:

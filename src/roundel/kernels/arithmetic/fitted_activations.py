@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 
 from roundel.ir import Array
+from roundel.kernels.arithmetic import scalar_splines
 from roundel.kernels.arithmetic.fitted_exp2 import (
     GREATEST_EXPONENT,
     LEAST_EXPONENT,
@@ -37,15 +38,10 @@ def _tail(x: Array, by_tanh: bool) -> Array:
     return np.asarray(np.vectorize(math.erfc)(x * math.sqrt(0.5)) / 2)
 
 
-def _fit(function: Callable[[Array], Array], degree: int, centre: float) -> list[float]:
-    """Returns a polynomial in the distance from `centre`, which is at most a half."""
-    fit = np.polynomial.Chebyshev.interpolate(lambda u: function(centre + u), degree, (-0.5, 0.5))
-    return [float(term) for term in fit.convert(kind=np.polynomial.Polynomial).coef]
-
-
 def _spline(function: Callable[[Array], Array], degree: int, last: float) -> list[list[int]]:
     """Returns the bits of each power's coefficients. Piece n is around n, and the last constant."""
-    pieces = [*(_fit(function, degree, n) for n in range(_PIECES - 1)), [last] + [0.0] * degree]
+    pieces = [scalar_splines.fit_piece(function, degree, n) for n in range(_PIECES - 1)]
+    pieces.append([last] + [0.0] * degree)
     tables: list[list[int]] = np.array(pieces, np.float32).view(np.int32).T.tolist()
     return tables
 
@@ -95,16 +91,18 @@ def coarse_gelu(isa: Isa, x: Value, by_tanh: bool) -> Value:
     return _from_tail(x, exp2(exponent, 4))
 
 
-def _times_sigmoid(x: Value, gate: Value) -> Value:
+def _times_sigmoid(isa: Isa, x: Value, gate: Value) -> Value:
+    if scalar_splines.uses_splines(isa, x):
+        return x * scalar_splines.logistic(isa, gate)
     gate = minimum(maximum(gate, -GREATEST_EXPONENT / LOG2_E), -LEAST_EXPONENT / LOG2_E)
     mantissa, power = exp2_factors(gate, 5, -LOG2_E)
     return x / mantissa.muladd(power, 1.0)
 
 
 @Formula
-def times_sigmoid(_: Isa, x: Value, gate: Value) -> Value:
+def times_sigmoid(isa: Isa, x: Value, gate: Value) -> Value:
     """Is SiLU if the gate is x. It is as accurate as `libm`'s sigmoid."""
-    return _times_sigmoid(x, gate)
+    return _times_sigmoid(isa, x, gate)
 
 
 @Formula
@@ -112,7 +110,9 @@ def gelu(isa: Isa, x: Value, by_tanh: bool) -> Value:
     """Is as accurate as `libm`'s, whose bits strict floats must have."""
     if by_tanh:
         slope = 2 * GELU_SLOPE
-        return _times_sigmoid(x, x * (x * x).muladd(slope * GELU_CUBIC, slope))
+        return _times_sigmoid(isa, x, x * (x * x).muladd(slope * GELU_CUBIC, slope))
+    if scalar_splines.uses_splines(isa, x):
+        return scalar_splines.gelu(isa, x)
     if not _has_spline(isa, x):
         return exponential.gelu(x)
     exponent = _on_spline(isa, x.math("fabs"), _FINE_DENSITY, _fine_spline())

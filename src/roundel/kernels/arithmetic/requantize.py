@@ -29,10 +29,14 @@ def parameters(dtype: type, *rows: Array | float) -> list[View]:
     return [table.at(row) for row in range(len(rows))]
 
 
-def bounded(x: Expression, bounds: tuple[float, float]) -> Expression:
-    """Clamps x. Bounds other than a type's limits are data, so that layers can share code."""
+def bound_operands(bounds: tuple[float, float]) -> list[Expression]:
+    """Bounds other than a type's limits become data, so that layers can share code."""
     ends = zip(bounds, zip(I8.limits, U8.limits, I16.limits, strict=True), strict=True)
-    return clamp(x, *(end if end in usual else parameters(np.int32, end)[0] for end, usual in ends))
+    return [end if end in usual else parameters(np.int32, end)[0] for end, usual in ends]
+
+
+def bounded(x: Expression, bounds: tuple[float, float]) -> Expression:
+    return clamp(x, *bound_operands(bounds))
 
 
 @Formula

@@ -7,17 +7,20 @@ both halves and the zero point z merge into one addend, and the result is exactl
     (g + 1 + 2**s + z * 2**(s + 1) - 2 * [x < 0]) >> (s + 1).
 
 The last term sends negative ties away from zero, and is left out if the clamp hides those.
+After a ReLU, a core with no saturating instruction branches past all this for a negative x.
 """
 
 import numpy as np
 
 from roundel.ir import Array
-from roundel.kernels.arithmetic.requantize import Requantizer, bounded
+from roundel.kernels.arithmetic.requantize import Requantizer, bound_operands, bounded
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.view import View
 from roundel.lang import I32, Value
 from roundel.lang.targets import Isa
+from roundel.lang.targets.dsp import Dsp
 from roundel.lang.targets.microcontroller import Microcontroller
+from roundel.lang.values import Operand
 
 #: The limit of `Microcontroller.fractional_multiply`.
 _MAX_ACCUMULATOR = 2**28
@@ -33,7 +36,24 @@ def _scaled(isa: Isa, x: Value, signed: bool, mantissa: Value, addend: Value, bi
     return (total + ((x >> 31) << 1) if signed else total) >> bits
 
 
-def scalar_requant(requantizer: Requantizer, least: Array, greatest: Array) -> Expression | None:
+@Formula
+def _rectified(isa: Isa, x: Value, low: Operand, high: Operand, *numbers: Value) -> Value:
+    """Clamps too, given that `low` is the zero point."""
+    builder, x = x.builder, x.to(I32)
+    result = builder.variable(x)
+    with builder.when(x > 0):
+        scaled = _scaled.compute(isa, x, False, *numbers)
+        result.value = isa.extreme(scaled, high, greater=False)
+    with builder.otherwise():
+        result.value = low if isinstance(low, Value) else builder.constant(I32, low)
+        # Without this, the compiler would load the constant on both paths.
+        builder.schedule_barrier(result.value)
+    return result.value
+
+
+def scalar_requant(
+    isa: Isa, requantizer: Requantizer, least: Array, greatest: Array
+) -> Expression | None:
     """Returns the expression for accumulators from `least` to `greatest`, unless it overflows."""
     multiplier, zero_point, (low, high) = requantizer
     mantissa, exponent = (np.broadcast_to(part, least.shape) for part in multiplier)
@@ -54,4 +74,6 @@ def scalar_requant(requantizer: Requantizer, least: Array, greatest: Array) -> E
     # A channel's numbers are adjacent, so one pointer with small offsets reaches them.
     table = View.constant(rows[0] if (rows == rows[0]).all() else rows)
     numbers = (table.at(number, table.rank - 1) for number in range(3))
+    if low == zero_point and not isinstance(isa, Dsp):
+        return _rectified(RESULT, *bound_operands(requantizer.bounds), *numbers)
     return bounded(_scaled(RESULT, bool(low < zero_point), *numbers), requantizer.bounds)

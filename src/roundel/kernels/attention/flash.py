@@ -8,9 +8,11 @@ in Flash-Decoding, and `MergeKeyBlocks` finishes.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 
 from roundel.ir import Dim, dims
+from roundel.kernels.arithmetic import scalar_splines
 from roundel.kernels.attention.blocks import (
     FEW_QUERIES,
     KEY_BLOCK,
@@ -35,7 +37,8 @@ from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View, require_static
-from roundel.lang import F32, I32, Index, Pointer, maximum, minimum, select
+from roundel.lang import F32, I32, Index, Pointer, Value, maximum, minimum, select
+from roundel.lang.targets import Isa
 
 
 @dataclass(frozen=True)
@@ -199,10 +202,17 @@ class FlashAttention(Kernel):
         total = builder.variable(builder.constant(F32.of(lanes), 0))
         with builder.loop(0, keys.padded, lanes) as start:
             difference = (scores + start).load(lanes) - greatest
-            vector = exp_of_difference(difference, self.softmax.beta, self.products.exp_degree)
+            vector = self._exponential(builder.isa, difference)
             total.value += vector
             yield start, vector
         builder.pointer(self.lane_results, [query]).store(total.value)
+
+    def _exponential(self, isa: Isa, difference: Value) -> Value:
+        beta = self.softmax.beta
+        by_polynomial = partial(exp_of_difference, difference, beta, self.products.exp_degree)
+        if scalar_splines.uses_splines(isa, difference):
+            return scalar_splines.exp_of_negative(isa, difference * beta, by_polynomial)
+        return by_polynomial()
 
 
 @dataclass(frozen=True)

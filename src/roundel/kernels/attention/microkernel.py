@@ -10,12 +10,13 @@ from typing import NamedTuple
 from roundel.ir import DType
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import CACHE_LINE, UNSIGNED_OFFSET, View
-from roundel.lang import F32, I8, I16, I32, U8, Index, Pointer, Value
+from roundel.lang import F32, I8, I16, I32, U8, Index, Pointer, Value, Variable
 from roundel.lang.targets import Isa
 from roundel.lang.targets.microcontroller import Microcontroller
 
 #: The bytes that one lane of a dot product takes.
 DOT_DEPTH = 4
+_UNROLLED_STEPS = 4
 
 
 class Columns(NamedTuple):
@@ -86,6 +87,9 @@ def multiply_tile(
         offsets = ((total.load() * -UNSIGNED_OFFSET).splat(isa.lanes) for total in row_sums)
         starts = [[offset] * len(columns) for offset in offsets]
     accumulators = [[builder.variable(start) for start in row] for row in starts]
+    if is_float and isinstance(isa, Microcontroller) and isa.float_registers:
+        _multiply_in_order(builder, accumulators, rows, columns, steps, stride)
+        return [[accumulator.value for accumulator in row] for row in accumulators]
 
     def load(row: Pointer, count: int) -> Value:
         loaded = row.load(count)
@@ -111,6 +115,33 @@ def multiply_tile(
                     for left, right in zip(lefts, parts, strict=True):
                         accumulator.value = _multiply_add(isa, accumulator.value, left, right)
     return [[accumulator.value for accumulator in row] for row in accumulators]
+
+
+def _multiply_in_order(
+    builder: KernelBuilder,
+    accumulators: Sequence[Sequence[Variable]],
+    rows: Sequence[Pointer],
+    columns: Sequence[Columns],
+    steps: Index,
+    stride: Index,
+) -> None:
+    """Unrolls the K loop for a scalar FPU. Barriers keep the compiler from loading far ahead."""
+    isa = builder.isa
+    assert isinstance(isa, Microcontroller)
+    # Rows are contiguous, so if K is not, the columns are.
+    are_adjacent = isinstance(stride, int) and stride > 1
+    for first, count in builder.sweep(0, steps, _UNROLLED_STEPS):
+        lefts, rights = [row + first for row in rows], [c.start + first * stride for c in columns]
+        for step in range(count):
+            if are_adjacent:
+                held = isa.load_floats(rights[0] + step * stride, len(columns))
+            else:
+                held = [(right + step * stride).load() for right in rights]
+            for left, row_accumulators in zip(lefts, accumulators, strict=True):
+                x = (left + step).load()
+                for accumulator, right in zip(row_accumulators, held, strict=True):
+                    accumulator.value = right.muladd(x, accumulator.value)
+                    builder.schedule_barrier(accumulator.value)
 
 
 def _column_sums(

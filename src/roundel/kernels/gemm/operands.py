@@ -265,7 +265,7 @@ class GemmOperands:
         is_scalar_core = isinstance(target.isa, Microcontroller) and target.isa.lanes == 1
         if is_scalar_core and self.multiplier and to_bytes and not self.wide:
             requantizer = self._requantizer(self.multiplier)
-            expression = scalar_requant(requantizer, *self.accumulator_limits())
+            expression = scalar_requant(target.isa, requantizer, *self.accumulator_limits())
         starts = initial.astype(np.int64 if self.accumulator_type == I64 else np.int32)
         if self.wide and target.options.minimize_ram:
             expression = self.narrow_output_expression(RESULT)

@@ -6,6 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from roundel.ir import Dim
+from roundel.ir.dims import product, size_hint
+from roundel.kernels.arithmetic import scalar_splines
 from roundel.kernels.epilogue import load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder
@@ -19,6 +21,8 @@ from roundel.lang import F32, Index, Value, select
 from roundel.lang.libm.exponential import exp_of_negative, log1p
 
 _UNROLLED = 4
+#: For fewer, a spline's table would cost a microcontroller more flash than it is worth.
+_MIN_SPLINE_ELEMENTS = 64
 
 
 class RowVector(NamedTuple):
@@ -76,9 +80,17 @@ class RowKernel(Kernel):
     ) -> Iterator[tuple[RowVector, Value]]:
         """Yields each vector, and e to the power of a function of it that is at most 0."""
         lanes = lanes_along(builder, self.x)
+        is_long = size_hint(product(self.x.shape)) >= _MIN_SPLINE_ELEMENTS
         for tile in self.tiles(builder, self.x, row, lanes, _UNROLLED, *chunk):
-            streams = [partial(exp_of_negative, exponent(vector.value)) for vector in tile]
-            yield from zip(tile, interleaved(builder, streams), strict=True)
+            exponents, isa = [exponent(vector.value) for vector in tile], builder.isa
+            streams = [partial(exp_of_negative, x) for x in exponents]
+            if is_long and scalar_splines.uses_splines(isa, exponents[0]):
+                results = list(
+                    map(partial(scalar_splines.exp_of_negative, isa), exponents, streams)
+                )
+            else:
+                results = interleaved(builder, streams)
+            yield from zip(tile, results, strict=True)
 
 
 @dataclass(frozen=True)

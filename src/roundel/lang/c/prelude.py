@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Collection
+from textwrap import wrap
 
 from roundel.lang.c.floats import NO_CONTRACTION, rounding_barrier
 from roundel.lang.c.ranges import wrapped
@@ -75,6 +76,9 @@ class Prelude:
         self.has_assembly = False
         #: Functions and routines, which come after all the types.
         self.declarations: dict[object, str] = {}
+        #: What precedes the definition of a table, such as a macro that names its section.
+        self.table_attributes = ""
+        self._tables: dict[object, str] = {}
         self._library: dict[str, str] = {}
         self._aliases: dict[str, str] = {}
         self._vectors: dict[str, str] = {}
@@ -115,6 +119,16 @@ class Prelude:
         """Declares a function or constant of the C library, and returns its name."""
         self._library[name] = "string.h" if name.startswith("mem") else "math.h"
         return name
+
+    def table(self, entry: Type, entries: tuple[float, ...]) -> str:
+        """Defines a constant array, once for all the functions that use it. Returns its name."""
+        if (entry, entries) not in self._tables:
+            name = self._tables[entry, entries] = f"lookup_table_{len(self._tables)}"
+            numbers = ", ".join(self.number(entry, number) for number in entries)
+            head = f"{self.table_attributes}static const {self.type(entry)} {name}[] = {{"
+            lines = wrap(numbers, 96, break_on_hyphens=False)
+            self.declarations[name] = "\n    ".join([head, *lines]) + "\n};"
+        return self._tables[entry, entries]
 
     def type(self, type: Type, *, const: bool = False) -> str:
         """Returns the C type. True is all ones in a vector of comparisons, and 1 in a scalar."""

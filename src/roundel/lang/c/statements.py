@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from textwrap import wrap
 
 from roundel.lang.c import microcontroller
 from roundel.lang.c.expressions import (
@@ -275,12 +274,7 @@ class Body:
     def _table(self, operation: Operation, result: Value) -> None:
         entry = result.type.pointee
         assert entry is not None
-        name = self._names[result.name] = self._namer("table")
-        entries = ", ".join(self._prelude.number(entry, number) for number in operation.detail)
-        self.line(f"static const {self._prelude.type(entry)} {name}[] = {{")
-        for line in wrap(entries, 88, break_on_hyphens=False):
-            self.line(f"    {line}")
-        self.line("};")
+        self._names[result.name] = self._prelude.table(entry, operation.detail)
 
 
 def _converts_implicitly(operation: Operation, literal: Value) -> bool:

@@ -85,13 +85,13 @@ class ScalarMicrokernel(Microkernel):
         return [self.load_weights(place, block, padded=padded) for block in blocks]
 
 
-class OneRowMicrokernel(ScalarMicrokernel):
-    """For a layer with one pixel, whose steps are so short that more of them are unrolled."""
+class LongSpanMicrokernel(ScalarMicrokernel):
+    """Unrolls more steps: those of one pixel are short, and a shallow layer then needs no loop."""
 
     span = 8
 
 
-class UnsignedWeightsMicrokernel(OneRowMicrokernel):
+class UnsignedWeightsMicrokernel(LongSpanMicrokernel):
     """For Armv6-M, which loads a byte at a fixed offset only if it is unsigned.
 
     The weights are stored with 128 added. One more accumulator sums the inputs, to undo that.
@@ -206,4 +206,6 @@ def _for_integers(isa: Isa) -> Microkernel | None:
 def _for_bytes(isa: Isa, shape: GemmShape) -> Microkernel | None:
     if isinstance(isa, Armv6M):
         return UnsignedWeightsMicrokernel(isa)
-    return OneRowMicrokernel(isa) if isa.lanes == shape.pixels == 1 else None
+    is_shallow = shape.length // LongSpanMicrokernel.span == 1
+    suits = isa.lanes == 1 and (shape.pixels == 1 or is_shallow)
+    return LongSpanMicrokernel(isa) if suits else None
