@@ -15,7 +15,7 @@ from tests.support.tools import program
 #: The commands of Zephyr and of ESP-IDF that the build files call.
 CMAKE = """
 cmake_minimum_required(VERSION 3.16)
-set(CMAKE_C_COMPILER_WORKS 1)
+set(CMAKE_C_COMPILER_FORCED 1)
 project(stand_in C)
 add_library(shared INTERFACE)
 macro(zephyr_library_named name)
@@ -104,17 +104,17 @@ def test_an_image_comes_with_its_loader_and_an_example(tmp_path):
     toolchain.compile(tmp_path, ["example/src/main.c"], [f"-I{tmp_path}/src", *WARNINGS])
 
 
-def test_an_edited_manifest_stays_and_another_is_renewed(cli):
+def test_an_edited_manifest_stays_and_another_is_renewed(dense_cli):
     line = "export model.tflite -o out --for platformio"
-    report = cli(f"{line} --blob --json").json
+    report = dense_cli(f"{line} --blob --json").json
     path = Path("out/library.json")
     assert report["model_hash"] in json.loads(path.read_text())["description"]
     assert (
         report["weights_identity"]
-        == cli("export model.tflite -o b --blob --json").json["weights_identity"]
+        == dense_cli("export model.tflite -o b --blob --json").json["weights_identity"]
     )
     path.write_text(edited := path.read_text().replace("1.0.0", "1.1.0"))
-    said = cli(line).out
+    said = dense_cli(line).out
     assert "library.json was there already" in said
     assert "Wrote src/model.h, src/model.c, examples/model_example/model_example.cpp in" in said
     assert path.read_text() == edited

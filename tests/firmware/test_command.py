@@ -112,30 +112,30 @@ def test_a_model_too_large_for_the_board(cli, monkeypatch):
     )
 
 
-def test_a_users_own_files_stay(cli):
+def test_a_users_own_files_stay(dense_cli):
     Path("main.c").write_text("mine")
     for _ in range(2):
-        assert "main.c was there already" in cli("export model.tflite -o .").out
+        assert "main.c was there already" in dense_cli("export model.tflite -o .").out
     Path("model.weights").write_text("mine")
-    assert "model.weights exists, and" in cli("export model.tflite -o . --blob").err
+    assert "model.weights exists, and" in dense_cli("export model.tflite -o . --blob").err
     Path("model.h").write_text("mine")
-    assert "roundel export did not write it" in cli("export model.tflite -o .").err
+    assert "roundel export did not write it" in dense_cli("export model.tflite -o .").err
     assert Path("main.c").read_text() == Path("model.h").read_text() == "mine"
-    assert "it is not a folder" in cli("export model.tflite -o x.npy").err
+    assert "it is not a folder" in dense_cli("export model.tflite -o x.npy").err
 
 
-def test_an_example_is_replaced_until_it_is_edited(cli):
-    cli("export model.tflite -o out")
+def test_an_example_is_replaced_until_it_is_edited(dense_cli):
+    dense_cli("export model.tflite -o out")
     example, project = Path("out/main.c"), Path("out/CMakeLists.txt")
     project.write_bytes(b"\xef\xbb\xbf" + project.read_bytes().replace(b"\n", b"\r\n"))
     example.write_text(edited := example.read_text().replace("return 0", "return 2"))
     notes = roundel.export("model.tflite", "out", name="other")["notes"]
-    assert notes[1:] == ["main.c was there already, and is left as it is."]
+    assert notes == ["main.c was there already, and is left as it is."]
     assert example.read_text() == edited
     assert "other.c" in project.read_text()
 
 
-def test_a_blob_that_the_earlier_code_will_refuse_is_pointed_out(cli):
+def test_a_blob_that_the_earlier_code_will_refuse_is_pointed_out(dense_cli):
     targets = "portable", "portable", "cortex-m4"
     first, same, other = (roundel.export("model.tflite", "out", t, blob=True) for t in targets)
     assert first["weights_identity"] == same["weights_identity"] != other["weights_identity"]
@@ -150,11 +150,11 @@ def test_a_model_past_32_bit_offsets_is_refused(tmp_path):
         roundel.export(roundel.Model(sketch.model(tiled)), tmp_path / "out")
 
 
-def test_a_failure_leaves_the_old_export_whole(cli):
-    cli("export model.tflite -o out")
+def test_a_failure_leaves_the_old_export_whole(dense_cli):
+    dense_cli("export model.tflite -o out")
     before = Path("out/model.h").read_bytes()
     Path("out/model.weights").mkdir()
-    assert "not a regular file" in cli("export model.tflite -o out --blob").err
+    assert "not a regular file" in dense_cli("export model.tflite -o out --blob").err
     assert Path("out/model.h").read_bytes() == before
     assert listing("out") == [*FILES, "model.weights"]
 

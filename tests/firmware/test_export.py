@@ -4,6 +4,7 @@ import ctypes
 import re
 import subprocess
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from roundel.firmware.folder import write_folder
 from roundel.firmware.library import shared_library
 from roundel.firmware.plan import Status
 from roundel.firmware.verify.compare import verify
+from roundel.firmware.verify.protocol import VerificationJob
 from roundel.firmware.verify.toolchains import native_toolchain
 from roundel.ir import DType, Model, Quantization, Tensor
 from tests.support.engines import interpret
@@ -123,6 +125,13 @@ STEERED = [
 ]
 
 
+@cache
+def integer_job(name, target):
+    """Several tests look at each of these."""
+    model, inputs = {"net": small_classifier, "pool": pooled, "look_up": look_up}[name]()
+    return VerificationJob(generate(model, target_named(target), name), [inputs] * 2)
+
+
 def test_portable_code_is_clean_with_exactly_its_arena():
     cases = [small_classifier(), dense(F32), with_names(look_up(), HOSTILE), *STEERED, *STATED]
     cases += [resized(16, half_pixel_centers=True), self_compared()]
@@ -149,9 +158,9 @@ def test_models_share_one_firmware(target, compiler, level):
     # Floats in software would have zig build its runtime library, which takes long.
     floats = [rounding(), halved(), STEERED[2]] if target in ("cortex-m4", "cortex-m55") else []
     floats += [unordered(), self_compared()] if target == "cortex-m55" else []
-    results = assert_exports_agree(
-        [small_classifier(), look_up(), *floats], target, compiler, level
-    )
+    jobs = [integer_job("net", target), integer_job("look_up", target), *jobs_for(floats, target)]
+    results = verify(rig_for(target, compiler, level), jobs)
+    assert [(result.difference, result.compared) for result in results] == [("", 2)] * len(jobs)
     assert 14_000 / 16 < results[0].instructions < 14_000 * 100
     assert 0 < results[0].stack_bytes < 1024
 
@@ -224,8 +233,9 @@ def test_names_change_nothing_but_comments():
 
 @pytest.mark.parametrize("target", ["portable", "cortex-m0", "cortex-m4", "cortex-m55", "rv32imc"])
 def test_a_model_has_only_its_own_kind_of_arithmetic(target):
-    for case in small_classifier(), pooled(), resized(16):
-        source = generate(case.model, target_named(target)).files["model.c"]
+    codes = [integer_job(name, target).code for name in ("net", "pool")]
+    for code in *codes, generate(resized(16).model, target_named(target)):
+        source = code.files[f"{code.plan.name}.c"]
         assert not re.search(rb"\b(float|double|f32)", b" ".join(code_of(source)))
     source = generate(small_classifier(F32).model, target_named(target)).files["model.c"]
     assert not re.search(rb"\b(u?int(8|16|64)_[tm])", b" ".join(code_of(source)))
@@ -245,10 +255,10 @@ def _run(*command, **options):
 @pytest.mark.parametrize("target", ["cortex-m0", "rv32imc"])
 def test_an_object_has_no_data_and_needs_no_library(tmp_path, target):
     """These cores have no FPU, so any float arithmetic would be a call."""
-    cases = {"net": small_classifier(), "pool": pooled(), "loop": STEERED[0]}
-    for name, case in cases.items():
-        write_folder(tmp_path, generate(case.model, target_named(target), name).files)
-    rig_for(target, "zig").toolchain.compile(tmp_path, [f"{name}.c" for name in cases], ["-O1"])
+    for name in "net", "pool":
+        write_folder(tmp_path, integer_job(name, target).code.files)
+    write_folder(tmp_path, generate(STEERED[0].model, target_named(target), "loop").files)
+    rig_for(target, "zig").toolchain.compile(tmp_path, ["net.c", "pool.c", "loop.c"], ["-O1"])
 
     def outside(name):
         listing = _run(program("nm"), f"{name}.o", cwd=tmp_path)
@@ -261,6 +271,8 @@ def test_an_object_has_no_data_and_needs_no_library(tmp_path, target):
     assert outside("loop") - {"loop_run"} in ({"__aeabi_fadd"}, {"__addsf3"})
 
 
+#: These spare CMake its trial builds.
+KNOWN_TO_WORK = [f"-DCMAKE_{language}_COMPILER_FORCED=1" for language in ("C", "CXX")]
 USER_PROGRAM = """
 #include <stdio.h>
 #include "one/adder.h"
@@ -293,7 +305,12 @@ def test_cmake_builds_models_that_share_an_arena_into_a_cpp_program(tmp_path):
         "target_link_libraries(user adder_model net_model)\n"
     )
     _run(
-        program("cmake"), "-B", "build", f"-DCMAKE_CXX_COMPILER={program('clang++')}", cwd=tmp_path
+        program("cmake"),
+        "-B",
+        "build",
+        f"-DCMAKE_CXX_COMPILER={program('clang++')}",
+        *KNOWN_TO_WORK,
+        cwd=tmp_path,
     )
     _run(program("cmake"), "--build", "build", cwd=tmp_path)
     assert _run(tmp_path / "build" / "user") == "11 12 11 "
@@ -303,7 +320,14 @@ def test_cmake_builds_models_that_share_an_arena_into_a_cpp_program(tmp_path):
 def test_the_example_builds_and_prints_what_the_reference_gives(tmp_path, target, blob):
     model, (x,) = dense()
     write_folder(tmp_path, generate(model, target_named(target), blob=blob).files)
-    _run(program("cmake"), "-B", "build", f"-DCMAKE_C_FLAGS={' '.join(WARNINGS)}", cwd=tmp_path)
+    _run(
+        program("cmake"),
+        "-B",
+        "build",
+        f"-DCMAKE_C_FLAGS={' '.join(WARNINGS)}",
+        *KNOWN_TO_WORK,
+        cwd=tmp_path,
+    )
     _run(program("cmake"), "--build", "build", cwd=tmp_path)
     expected = " ".join(map(str, interpret(model, [x * 0])[0].flat))
     assert _run(tmp_path / "build" / "model_example", cwd=tmp_path) == f"output0: {expected}\n"

@@ -8,22 +8,31 @@ import pytest
 
 import roundel
 from roundel.errors import VerificationError
-from roundel.firmware.code import target_named
+from roundel.firmware.code import generate, target_named
 from roundel.firmware.folder import write_folder
 from roundel.firmware.verify.compare import verify
 from roundel.firmware.verify.platform_register import first_write_to_r9
+from roundel.firmware.verify.protocol import VerificationJob
 from roundel.firmware.verify.runner import VerificationRig
 from roundel.lang import F32
 from roundel.lang.c.prelude import Prelude, double_literal
 from roundel.runtime.host import architecture
-from tests.support.firmware import WARNINGS, jobs_for, look_up, patched, rig_for, rounding
+from tests.support.firmware import (
+    WARNINGS,
+    jobs_for,
+    look_up,
+    patched,
+    rig_for,
+    rounding,
+    whole_matrix,
+)
 from tests.support.sketch import Sketch
 from tests.support.tools import program
 
 #: Each row is one build, so that many flags cost few builds.
 COMMON = [
-    "-O0 -std=gnu17 -fstack-protector-all -finstrument-functions -ffixed-r9 -funsigned-char",
-    "-Og -std=c2x -pg --coverage -fno-omit-frame-pointer -fshort-enums -funwind-tables",
+    "-O0 -std=gnu17 -fstack-protector-all -finstrument-functions -ffixed-r9 -fshort-enums",
+    "-Og -std=c2x -pg --coverage -fno-omit-frame-pointer -funwind-tables -funsigned-char",
     "-Os -flto -fPIC -mno-unaligned-access -fsigned-char -Wl,--gc-sections",
     "-O3 -std=gnu17 -mpure-code -mfloat-abi=softfp -ffp-contract=fast -fstack-protector-strong",
 ]
@@ -32,12 +41,13 @@ OWN = {
     "-fsingle-precision-constant -fsanitize-coverage=trace-pc",
     "zig": "-frwpi -fropi -mbranch-protection=standard -fsanitize-coverage=trace-pc",
 }
+#: By default each row meets each core and each compiler once. ROUNDEL_EXPORTS=all has every pair.
 MATRIX = [
     *(
-        (target, compiler, flags)
-        for target in ("cortex-m4", "cortex-m55")
-        for compiler in OWN
-        for flags in (*COMMON, OWN[compiler])
+        pytest.param(target, compiler, flags, marks=[whole_matrix] if (t + c + row) % 2 else [])
+        for t, target in enumerate(("cortex-m4", "cortex-m55"))
+        for c, compiler in enumerate(OWN)
+        for row, flags in enumerate((*COMMON, OWN[compiler]))
     ),
     ("cortex-m4", "gcc", "-mfloat-abi=soft -mslow-flash-data -mlong-calls"),
 ]
@@ -68,15 +78,13 @@ def test_two_models_in_one_image_are_right_under_common_flags(target, compiler, 
     assert_agree(rig_for(target, compiler, flags=flags.split()), jobs(target))
 
 
-@pytest.mark.parametrize("target", ["portable", "host"])
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
-def test_no_product_is_fused_with_a_sum_on_this_machine(target, compiler):
-    chosen = target_named(target)
-    flags = [*target_named("host").isa.c_flags, "-O3", "-ffp-contract=fast", *WARNINGS]
-    flags += ["-fstack-protector-all", "-finstrument-functions"]
-    assert_agree(
-        VerificationRig.of(chosen, program(compiler), flags), jobs_for([rounding()], target, runs=1)
-    )
+def test_no_product_is_fused_with_a_sum_on_this_machine(compiler):
+    flags = ["-O3", "-ffp-contract=fast", "-fstack-protector-all", "-finstrument-functions"]
+    rig = VerificationRig.of(target_named("host"), program(compiler), [*flags, *WARNINGS])
+    model, inputs = rounding()
+    codes = [generate(model, target_named(target), target) for target in ("portable", "host")]
+    assert_agree(rig, [VerificationJob(code, [inputs]) for code in codes])
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "zig"])
@@ -146,12 +154,12 @@ def test_writes_to_r9_are_told_from_reads():
     assert [line for line in reads.split("|") if first_write_to_r9(line)] == []
 
 
-def test_the_command_builds_with_the_users_flags_and_hooks(cli):
+def test_the_command_builds_with_the_users_flags_and_hooks(dense_cli):
     """Paths are the user's, and their own hook takes the place of the harness's."""
     rig_for("cortex-m4", "gcc")
     options = {"target": "cortex-m4", "verify": True, "compiler": "gcc"}
     line = "export model.tflite -o out --target cortex-m4 --verify --compiler gcc --json"
-    report = cli(f"{line} --cflags=-fstack-protector-all").json
+    report = dense_cli(f"{line} --cflags=-fstack-protector-all").json
     assert (report["exact"], report["cflags"]) == (True, ["-O2", "-fstack-protector-all"])
     Path("my hooks.h").write_text(
         "__attribute__((no_instrument_function, noinline))\n"

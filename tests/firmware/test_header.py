@@ -70,8 +70,8 @@ def test_macros_place_weights_kernels_and_arena(cli):
     assert ("O", ".dtcm", "arena") in sections("main.o")
 
 
-def test_the_files_name_the_release_and_the_model(cli):
-    cli("export model.tflite -o .")
+def test_the_files_name_the_release_and_the_model(dense_cli):
+    dense_cli("export model.tflite -o .")
     digest = sha256(Path("model.tflite").read_bytes()).hexdigest()
     for file in ("model.c", "model.h"):
         opening = " ".join(Path(file).read_text()[:400].split())
@@ -84,22 +84,22 @@ def test_the_files_name_the_release_and_the_model(cli):
     assert hashes[0] == hashes[1] != hashes[2]
 
 
-def test_an_edited_source_is_kept_beside_the_new_one(cli):
-    cli("export model.tflite -o out")
+def test_an_edited_source_is_kept_beside_the_new_one(dense_cli):
+    dense_cli("export model.tflite -o out")
     source, header = Path("out/model.c"), Path("out/model.h")
     fresh = source.read_bytes()
     header.write_bytes(b"\xef\xbb\xbf" + header.read_bytes().replace(b"\n", b"\r\n"))
     edits = [fresh.replace(b"STEP(0);", b"mine();"), fresh + b"int mine;\n"]
     for edit, backup in zip(edits, ["model.c.edited", "model.c.edited2"], strict=True):
         source.write_bytes(edit)
-        assert f"the old one is now {backup}." in cli("export model.tflite -o out").out
+        assert f"the old one is now {backup}." in dense_cli("export model.tflite -o out").out
     assert source.read_bytes() == fresh
     assert [path.read_bytes() for path in sorted(Path("out").glob("*.edited*"))] == edits
 
 
-def test_a_blob_with_a_signature_appended_is_kept_too(cli):
+def test_a_blob_with_a_signature_appended_is_kept_too(dense_cli):
     blob = Path("out/model.weights")
-    assert all("edited" not in cli("export model.tflite -o out --blob").out for _ in range(2))
+    assert all("edited" not in dense_cli("export model.tflite -o out --blob").out for _ in range(2))
     blob.write_bytes(signed := blob.read_bytes() + b"signature")
-    cli("export model.tflite -o out --blob")
+    dense_cli("export model.tflite -o out --blob")
     assert Path("out/model.weights.edited").read_bytes() == signed != blob.read_bytes()

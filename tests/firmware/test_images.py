@@ -11,6 +11,7 @@ import pytest
 
 import roundel
 from roundel.firmware.relocatable.image import TYPES, loader_files
+from roundel.firmware.verify.boards import BOARDS
 from roundel.ir import Graph, Model, Node, Tensor
 from tests.support.engines import interpret
 from tests.support.firmware import (
@@ -39,17 +40,15 @@ def square_roots():
 
 
 @pytest.mark.parametrize(
-    "target",
-    ["cortex-m55"]
-    + [
-        pytest.param(target, marks=whole_matrix) for target in ("cortex-m0", "cortex-m4", "rv32imc")
-    ],
+    ("target", "compiler"),
+    [("cortex-m55", "gcc"), *(pytest.param(t, "zig", marks=whole_matrix) for t in BOARDS)],
 )
-def test_one_firmware_runs_a_keyword_spotter_and_then_a_u_net(tmp_path, target):
-    firmware = Firmware(rig_for(target, "zig"), tmp_path)
+def test_one_firmware_runs_a_keyword_spotter_and_then_a_u_net(tmp_path, target, compiler):
+    firmware = Firmware(rig_for(target, compiler), tmp_path)
     cases = keyword_spotter(), u_net()
     images, reports = zip(
-        *(exported(c.model, tmp_path / "out", target) for c in cases), strict=True
+        *(exported(c.model, tmp_path / "out", target, compiler=compiler) for c in cases),
+        strict=True,
     )
     results = firmware.run(
         [
@@ -57,7 +56,7 @@ def test_one_firmware_runs_a_keyword_spotter_and_then_a_u_net(tmp_path, target):
             Load(images[1], cases[1].inputs, Method.INTO_A_BUFFER, offset=0x77),
         ]
     )
-    linked = assert_exports_agree(cases, target, "zig", runs=1)
+    linked = assert_exports_agree(cases, target, compiler, runs=1)
     for case, result, report, twin in zip(cases, results, reports, linked, strict=True):
         assert result.status == "OK"
         (expected,) = interpret(*case)
@@ -166,11 +165,11 @@ def test_real_numbers_go_in_and_out_of_any_port_from_cpp(tmp_path):
     assert printed == "-1.5 62 -1.5 126 -1.5 300 -1.25 300 "
 
 
-def test_the_command_verifies_an_image(cli):
+def test_the_command_verifies_an_image(dense_cli):
     rig_for("cortex-m0", "gcc")
     line = "export model.tflite -o out --target cortex-m0 --relocatable --compiler gcc"
-    report = cli(f"{line} --data x.npy --json").json
-    assert (report["exact"], report["runs"]) == (True, 1)
+    report = dense_cli(f"{line} --verify --json").json
+    assert (report["exact"], report["runs"]) == (True, 4)
     assert report["flash_bytes"] == Path("out/model.image").stat().st_size
 
 

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import struct
 import zlib
+from functools import cache
 
 import numpy as np
 import pytest
@@ -25,7 +26,8 @@ from tests.support.sketch import F32, Sketch
 from tests.support.tools import program
 
 
-def trained(seed, classes=4):
+@cache
+def trained(seed):
     """The same layers with other weights, quantized on other data."""
     sketch = Sketch(seed, F32)
     x = sketch.operand([1, 8, 8, 3])
@@ -33,7 +35,7 @@ def trained(seed, classes=4):
     second = sketch.weighted("DEPTHWISE_CONV_2D", first, [1, 3, 3, 8], fused_activation_function=3)
     third = sketch.weighted("CONV_2D", second, [8, 1, 1, 8])
     mean = sketch.add("MEAN", sketch.add("ADD", first, third), np.int32([1, 2]))
-    scores = sketch.weighted("FULLY_CONNECTED", mean, [classes, 8], name=f"scores of run {seed}")
+    scores = sketch.weighted("FULLY_CONNECTED", mean, [4, 8], name=f"scores of run {seed}")
     model = roundel.Model(sketch.model(scores, sketch.add("SOFTMAX", scores)))
     data = [[sketch.random(F32, x.shape) * (seed + 1) + seed] for _ in range(4)]
     quantized = roundel.quantize(model, data, to="int8")._ir
@@ -41,22 +43,27 @@ def trained(seed, classes=4):
     return quantized
 
 
+@cache
+def first_release(target):
+    return generate(trained(0), target_named(target), "net", blob=True)
+
+
 @pytest.mark.parametrize("target", ["cortex-m0", "cortex-m4", "cortex-m55"])
 def test_old_code_runs_a_retrained_model(target):
-    old, new = (
-        generate(trained(seed), target_named(target), name, blob=True)
-        for seed, name in ((0, "net"), (1, "net_v2"))
-    )
+    old = first_release(target)
+    new = generate(trained(1), target_named(target), "net_v2", blob=True)
     assert old.blob != new.blob
     updated = old._replace(files=old.files | {"net.weights": new.blob}, graph=new.graph)
-    (result,) = verify(rig_for(target, "zig"), [VerificationJob(updated, new.random_samples())])
+    (result,) = verify(
+        rig_for(target, "zig", "-O1"), [VerificationJob(updated, new.random_samples())]
+    )
     assert result.exact, result.difference
     assert len({run.outputs[0].tobytes() for run in result.runs}) > 1
 
 
 def test_a_blob_is_refused_unless_it_is_whole_and_for_this_code(tmp_path):
     portable = target_named("portable")
-    code, other = (generate(trained(0, classes), portable, blob=True) for classes in (4, 3))
+    code, other = (generate(model, portable, blob=True) for model in (trained(0), dense().model))
     ((name, content),) = shared_library(code, native_toolchain(portable, program("cc"))).items()
     (tmp_path / name).write_bytes(content)
     library = ctypes.CDLL(tmp_path / name)
@@ -107,7 +114,7 @@ def test_identities_change_only_on_purpose(case, identity):
 @pytest.mark.parametrize("target", ["portable", "cortex-m4", "cortex-m55", "avx2"])
 def test_renaming_kernels_and_locals_keeps_the_identity(target, monkeypatch):
     models = trained(0), rounding().model
-    before = [generate(model, target_named(target), blob=True) for model in models]
+    before = first_release(target), generate(models[1], target_named(target), blob=True)
     numbers = itertools.count()
     # Names this long also change which expressions are inlined.
     monkeypatch.setattr(Namer, "__call__", lambda *_: f"a_rather_long_local_name{next(numbers)}")
