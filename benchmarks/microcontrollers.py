@@ -1,20 +1,15 @@
-"""Prints the microcontroller tables of docs/performance.md, from runs under QEMU.
+"""Prints MLPerf Tiny's int8 models on Cortex-M4 and M55 beside CMSIS-NN, from runs under QEMU.
 
 Usage: python benchmarks/microcontrollers.py CORPUS [--compiler arm-none-eabi-gcc]
-       python benchmarks/microcontrollers.py CORPUS --kinds
-The first form measures MLPerf Tiny's models, and exits with status 1 if a figure misses its goal.
-The second builds small models of other kinds, and measures them by Clang and by GCC.
+Exits with status 1 if a figure misses its goal.
 """
 
 from pathlib import Path
 from statistics import geometric_mean
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from common.command import corpus_parser, finish, models_in
-from common.device_models import DeviceModel, device_models
-
-import roundel
+from firmware.tables import print_header, print_row, verified
 
 M4, M55 = "cortex-m4", "cortex-m55"
 MODELS = ("ad01", "kws", "resnet8", "vww")
@@ -40,27 +35,6 @@ MAX_FLASH = {
 TIGHT_RAM = {"kws": 10_000, "vww": 34_000}
 MAX_STACK = 1023
 MAX_FLASH_BEYOND_FILE = 8192
-#: The compilers that `--verify` has for each target.
-COMPILERS = {
-    M4: ("zig", "gcc"),
-    M55: ("zig", "gcc"),
-    "cortex-m0": ("zig", "gcc"),
-    "rv32imc": ("zig",),
-}
-
-
-def verified(model: Path | roundel.Model, target: str, **options: Any) -> dict[str, Any]:
-    with TemporaryDirectory() as folder:
-        return roundel.export(model, folder, target, verify=True, **options)
-
-
-def print_row(*cells: str) -> None:
-    print("|" + "|".join(f" {cell} " if cell else " " for cell in cells) + "|", flush=True)
-
-
-def print_header(labels: list[str], figures: list[str]) -> None:
-    print_row(*labels, *figures)
-    print("|" + "---|" * len(labels) + "--:|" * len(figures))
 
 
 class Table(NamedTuple):
@@ -125,35 +99,10 @@ class Table(NamedTuple):
             self.missed.append(f"{self.target} geometric mean{note}")
 
 
-def print_kind(kind: DeviceModel, target: str) -> None:
-    reports = [verified(kind.model, target, compiler=compiler) for compiler in COMPILERS[target]]
-
-    def figures(key: str) -> str:
-        return " / ".join(f"{report[key]:,}" for report in reports if report[key] is not None)
-
-    per_mac = " / ".join(f"{report['instructions'] / kind.macs:.2f}" for report in reports)
-    counts = figures("instructions"), per_mac, figures("estimated_cycles")
-    print_row(kind.label, target, *counts, f"{reports[0]['arena_bytes']:,}", figures("flash_bytes"))
-
-
-def print_kinds() -> None:
-    print("A pair of figures is by Clang, then by GCC.\n")
-    titles = ["Instructions", "For each MAC", "Estimated cycles", "RAM", "Flash"]
-    print_header(["Model", "Target"], titles)
-    with TemporaryDirectory() as folder:
-        for kind in device_models(Path(folder)):
-            for target in COMPILERS:
-                print_kind(kind, target)
-
-
 def main() -> None:
     parser = corpus_parser(__doc__)
     parser.add_argument("--compiler", help="by default the one in the ziglang wheel")
-    parser.add_argument("--kinds", action="store_true", help="measure the other kinds of model")
     arguments = parser.parse_args()
-    if arguments.kinds:
-        print_kinds()
-        return
     missed: list[str] = []
     for target in PEER_INSTRUCTIONS:
         Table(models_in(arguments.corpus), target, arguments.compiler, missed).print()

@@ -17,6 +17,7 @@ sys.path.extend(map(str, Path(__file__).parents[1:3]))
 from common.command import corpus_parser, finish, models_in
 
 import roundel
+from firmware.tables import print_header, print_row
 from roundel import reference
 from roundel.firmware.code import generate, target_named
 from roundel.firmware.verify.boards import BOARDS
@@ -64,7 +65,7 @@ def print_rows(models: dict[str, roundel.Model], target: str, compiler: str | No
         figures = linked.instructions, result.instructions, linked.flash_bytes, len(load.file)
         cells = [f"{figure:,}" for figure in (*figures, loader_bytes)]
         cells.insert(2, f"{ratio - 1:+.2%}")
-        print(f"| {target} | {name} | {' | '.join(cells)} |", flush=True)
+        print_row(target, name, *cells)
         if not is_exact or ratio > MAX_RATIO:
             missed.append(f"{target} {name} {'instructions' if is_exact else 'outputs'}")
     return missed
@@ -80,8 +81,8 @@ def main() -> None:
         "kws": roundel.load(models_in(arguments.corpus) / "kws_int8.tflite"),
         "unet": roundel.load(segmenter) if segmenter else roundel.Model(u_net(32, 8).model),
     }
-    print("| Core | Model | Instructions, linked | As an image | More by ", end="")
-    print("| Flash, linked | Image | Loader |\n|---|---|--:|--:|--:|--:|--:|--:|")
+    counts = ["Instructions, linked", "As an image", "More by"]
+    print_header(["Core", "Model"], [*counts, "Flash, linked", "Image", "Loader"])
     finish([miss for target in BOARDS for miss in print_rows(models, target, arguments.compiler)])
 
 

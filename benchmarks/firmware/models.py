@@ -93,15 +93,9 @@ def device_models(folder: Path) -> Iterator[DeviceModel]:
     """Yields the models. `folder` is for their intermediate files."""
     cnn = _ds_cnn()
     yield DeviceModel("DS-CNN, int8", cnn.quantized(folder, to="int8"), cnn.macs)
-    # In an int8 model, an int16 layer keeps int8 weights.
-    source = cnn.load(folder)
-    layers = roundel.trace(source, normal(*cnn.input_shape))
-    config = {"layers": [{"name": layer.name, "dtype": "int16"} for layer in layers]}
-    ports = {"input_type": "int16", "output_type": "int16"}
-    widened = cnn.quantized(folder, to="int8", config=config, **ports)
-    yield DeviceModel("DS-CNN, 16×8", widened, cnn.macs)
+    yield DeviceModel("DS-CNN, 16×8", cnn.quantized(folder, to="w8a16"), cnn.macs)
     yield DeviceModel("DS-CNN, 4-bit", cnn.quantized(folder, to="w4a8"), cnn.macs)
-    yield DeviceModel("DS-CNN, float", source, cnn.macs)
+    yield DeviceModel("DS-CNN, float", cnn.load(folder), cnn.macs)
     others = {"LSTM": _recurrent("LSTM"), "GRU": _recurrent("GRU"), "Attention": _attention()}
     for label, network in others.items():
         yield DeviceModel(f"{label}, int8", network.quantized(folder, to="int8"), network.macs)
