@@ -74,6 +74,7 @@ def test_a_keyword_spotter_to_cortex_m4(desk, rng):
     assert len(set(winners)) > 1
     assert f": {sum(winners == labels[32:])} of 8 labels" in printed[1]
     assert "equals the reference in 8 runs on QEMU's mps2-an386" in printed[2]
+    assert Path("update/kws.image").read_bytes().startswith(b"RNDI")
     spot = ctypes.CDLL(Path("spotter.so").absolute()).spot
     assert [spot(ctypes.c_void_p(clip.ctypes.data)) for clip in clips[32:]] == winners
 

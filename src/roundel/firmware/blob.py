@@ -1,4 +1,4 @@
-"""Writes the weights blob and the C that validates it. docs/export.md has the format."""
+"""Writes the weights blob and the C that validates it. docs/firmware-projects.md has the format."""
 
 import struct
 import zlib
