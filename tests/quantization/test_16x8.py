@@ -26,7 +26,8 @@ def test_it_is_tflites_16x8_and_gets_the_tuned_kernels(tmp_path, rng):
     ] * 3
     inputs = [rng.integers(-9000, 9000, (1, 5, 5, 5), np.int16)]
     expected = interpret(saved, inputs)
-    assert_agree(litert_reference(path.read_bytes(), inputs), expected)
+    # LiteRT rounds FULLY_CONNECTED otherwise.
+    np.testing.assert_allclose(litert_reference(path.read_bytes(), inputs), expected, 0, 1)
     assert_agree(tflite_micro(path.read_bytes())(inputs), expected)
     source = generate(saved, target_named("cortex-m4")).files["model.c"]
     assert b"tile_convolution" in source
