@@ -22,13 +22,13 @@ UNSIGNED_ZERO, SIGNED_ZERO = Constant(np.array(50, np.uint8)), Constant(np.array
 
 @cases("Conv", "2d pointwise dilated grouped depthwise first to_few_channels filter 1d 3d")
 @cases("Conv", "depthwise_1d patches")
-@cases("ConvTranspose", "2d grouped depthwise to_few_channels 1d 3d")
+@cases("ConvTranspose", "2d grouped depthwise depthwise_wide to_few_channels 1d 3d")
 def convolution(draw: Draw, op: str, variant: str) -> Case:
     axes = 1 if variant.endswith("1d") else 3 if variant == "3d" else 2
     depth, filters, groups = draw.channels(), draw.channels(), 1
     side, stride = draw.choice((3, 1), (3, 1), (3, 2), (5, 1))
     if op == "ConvTranspose":
-        side, stride = draw.choice((2, 2), (3, 2), (4, 2))
+        side, stride = (8, 4) if variant.endswith("wide") else draw.choice((2, 2), (3, 2), (4, 2))
     if variant == "pointwise":
         side, stride = 1, 1
     elif variant == "grouped":
@@ -45,7 +45,9 @@ def convolution(draw: Draw, op: str, variant: str) -> Case:
     if variant == "patches":
         side = stride = draw.choice(4, 7)
     share = min(depth / filters * stride, 1) * (0.5 if groups == depth else 0.1)
-    x = draw.normal(*draw.image(depth, axes, share / (2**axes if op == "ConvTranspose" else 1)))
+    x = draw.normal(
+        *draw.image(depth, axes, share / (stride**axes if op == "ConvTranspose" else 1))
+    )
     shape = (filters, depth // groups) if op == "Conv" else (depth, filters // groups)
     window: dict[str, Any] = {"strides": [stride] * axes, "group": groups}
     dilation = draw.choice(2, 4) if variant == "dilated" else 1

@@ -207,8 +207,9 @@ def recurrent(draw: Draw, s: Any, op: str) -> Any:
         return s.svdf(shape, units, 8, fused_activation_function=1)
     tanh: dict[str, Any] = {"fused_activation_function": 4}
     if "SEQUENCE" in op:
-        shape.insert(1, draw.tokens())
-        tanh["time_major"] = False
+        # LiteRT mistakes the batch stride of a bidirectional layer that is not time-major.
+        tanh["time_major"] = op.startswith("BI")
+        shape.insert(0 if tanh["time_major"] else 1, draw.tokens())
     layer = op.rpartition("_")[2].lower()
     if op.startswith("BI"):
         return getattr(s, f"bidirectional_{layer}")(shape, units, merge_outputs=True, **tanh)

@@ -58,13 +58,32 @@ def test_gathered_elements_wrap_and_are_checked(tmp_path, rng, axis):
             session.run(x, indices)
 
 
-def test_a_grouped_transposed_convolution_multiplies_no_zeros(tmp_path, rng):
-    text = """g (float[1, 4, 5, 6] x) => (float y) {
-        y = ConvTranspose<group=2, strides=[2, 2], pads=[1, 1, 1, 1]>(x, w, b) }"""
-    x, w, b = (rng.standard_normal(s, np.float32) for s in ((1, 4, 5, 6), (4, 3, 3, 3), 6))
+@pytest.mark.parametrize(
+    ("filters", "groups", "layers"),
+    [((4, 3, 3, 3), 2, ["TRANSPOSE_CONV"] * 2), ((4, 1, 4, 6), 4, ["DEPTHWISE_CONV_2D"])],
+)
+def test_grouped_transposed_convolutions_multiply_no_zeros(tmp_path, rng, filters, groups, layers):
+    text = f"""g (float[1, 4, 5, 6] x) => (float y) {{
+        y = ConvTranspose<group={groups}, strides=[2, 3], pads=[1, 1, 0, 2]>(x, w, b) }}"""
+    shapes = (1, 4, 5, 6), filters, groups * filters[1]
+    x, w, b = (rng.standard_normal(shape, np.float32) for shape in shapes)
     path = write_onnx(tmp_path / "m.onnx", text, w=w, b=b)
     assert_imports(path, [x])
-    assert steps_of(path).count("TRANSPOSE_CONV") == 2
+    steps = steps_of(path)
+    assert [step.rpartition("+")[2] for step in steps if "CONV" in step] == layers
+    assert "PAD" not in steps
+
+
+def test_a_branch_computes_into_the_result_of_its_if(tmp_path, rng):
+    text = """g (float[9, 9] x, bool c) => (float[9, 9] y) {
+        e = Exp(x)
+        r = If<then_branch=t () => (float[9, 9] a) { a = Abs(e) },
+               else_branch=f () => (float[9, 9] b) { b = Transpose(e) }>(c)
+        y = Softmax(r) }"""
+    path, x = write_onnx(tmp_path / "m.onnx", text), rng.standard_normal((9, 9), np.float32)
+    session, judge = roundel.Session(path), onnxruntime_session(path)
+    for condition in map(np.array, (True, False)):
+        assert_agree(session.run(x, condition), judge(x, condition))
 
 
 def test_large_outputs_whose_size_depends_on_data_stay_the_callers(tmp_path):

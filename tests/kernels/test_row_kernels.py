@@ -74,6 +74,22 @@ def test_resizes_of_few_channels(dtype, channels, width):
 
 
 @pytest.mark.parametrize("dtype", [F32, I8])
+def test_one_program_resizes_every_size(dtype):
+    s = Sketch(dtype=dtype)
+    x = s.input(dtype, (1, Symbol("h", 64).dim, Symbol("w", 64).dim, 3), s.quantization())
+    size = s.input(DType.INT32, (2,))
+    shape = [1, None, None, 3]
+    resizes = (
+        s.add(op, x, size, shape=shape) for op in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+    )
+    model = s.model(*resizes)
+    native = Session(model, threads=2, target=VECTOR_TARGETS[-1 if dtype is F32 else 0])
+    for before, after in ((1, 1), (3, 2)), ((9, 300), (20, 23)), ((7, 33), (9, 64)):
+        inputs = s.random(dtype, (1, *before, 3)), int32s(after)
+        assert_agree(native.run(*inputs), Session(model, engine="reference").run(*inputs))
+
+
+@pytest.mark.parametrize("dtype", [F32, I8])
 def test_every_way_of_ranking_breaks_ties_alike(dtype):
     s, outputs = Sketch(dtype=dtype), []
     for length, k in (27, 27), (101, 3), (3001, 9):

@@ -159,16 +159,29 @@ class Lowering:
         arguments: Sequence[Tensor],
         known: Iterable[Symbol] = (),
         parity: View | None = None,
+        destinations: Mapping[Tensor, Tensor] | None = None,
     ) -> Lowering:
         outer = dict(zip(graph.inputs, map(self.placement.storage_of, arguments), strict=True))
+        outer |= destinations or {}
         inner = Lowering(
             graph, self.target, self._known.union(known), self.placement, outer, parity
         )
         self.bound_symbols += inner.bound_symbols
         return inner
 
+    def _destinations(self, graph: Graph, op: Operator) -> dict[Tensor, Tensor]:
+        """Returns the caller's buffer for each result that a subgraph can compute straight into."""
+        plain = (node for node in graph.nodes if not (node.subgraphs or node.touches_state))
+        computed = {tensor for node in plain for tensor in node.outputs}
+        return {
+            result: self.placement.storage_of(output)
+            for result, output in zip(graph.outputs, op.outputs, strict=True)
+            if result in computed and result.shape == output.shape and is_static(output.shape)
+            if not self.target.options.minimize_ram
+        }
+
     def _call(self, graph: Graph, op: control_flow.If | control_flow.CallGraph) -> list[Nested]:
-        inner = self._inner(graph, op.arguments)
+        inner = self._inner(graph, op.arguments, destinations=self._destinations(graph, op))
         results = inner.outputs
         sizes = [(symbol, results[output].shape[axis]) for symbol, output, axis in op.node.binds]
         copies = _copies(results, list(map(self.placement.view, op.outputs)))

@@ -12,7 +12,7 @@ import numpy as np
 from roundel.compiler.signal_layout import reshape_node
 from roundel.ir import Graph, Node, Tensor
 from roundel.ir.analysis import UseDef
-from roundel.ir.dims import is_static, size_hint
+from roundel.ir.dims import size_hint
 from roundel.lang.targets import Target
 from roundel.ops import Operator, bind, make_node
 from roundel.ops.nn.pooling import Pool
@@ -81,7 +81,7 @@ def _treats_planes_alike(op: Operator, image: Tensor) -> bool:
     if isinstance(op, Pad):
         return op.paddings.is_constant and op.pads[0] == op.pads[3] == (0, 0)
     if isinstance(op, Resize):
-        return is_static([*image.shape[1:3], *op.output.shape[1:3]])
+        return not op.node.binds
     return isinstance(op, Pool) and not (op.node.strict and op.name != "MAX_POOL_2D")
 
 

@@ -4,81 +4,160 @@ An input row is staged in a line of scratch. The inputs for one vector of output
 in it, so a few loads and variable permutes fetch them, which is much faster than a gather.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from roundel.ir import Array
+from roundel.ir import DType
 from roundel.ir.dims import ceil_div
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.images.resize import Bilinear, Nearest, source_indices
-from roundel.kernels.kernel import KernelBuilder
+from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.ragged_rows import sweep_blocks
-from roundel.kernels.view import View
-from roundel.lang import I32, INDEX, Index, Pointer, Value, select
-from roundel.lang.targets import Isa
+from roundel.kernels.view import View, require_static
+from roundel.lang import I32, INDEX, Index, Pointer, Value, minimum, select
 
-_MAX_PERMUTED_VECTORS = 4
+MAX_UNROLLED_VECTORS = 4
 
 
-def by_element(table: Array, channels: int, lanes: int) -> Array:
-    """Repeats each column's entry for its channels, and pads the last axis to whole vectors."""
-    repeated = np.repeat(table, channels, axis=1)
-    return np.pad(repeated, [(0, 0), (0, -repeated.shape[1] % lanes)], "edge")
+@dataclass(frozen=True)
+class FillRowTaps(Kernel):
+    """Turns a resize's tables for each column into `RowTaps`, which has them for each element."""
+
+    #: Both [tap, column]. Nearest-neighbour resizing has no weights.
+    columns: View
+    weights: View | None
+    channels: int
+    taps: "RowTaps"
+
+    def emit(self, builder: KernelBuilder) -> None:
+        lanes, taps, last_tap = (
+            builder.isa.lanes,
+            self.taps,
+            require_static(self.columns.shape[0]) - 1,
+        )
+        last = builder.size(self.columns.shape[1] * self.channels) - 1
+
+        def column_of(element: Index) -> Value:
+            return builder.index(minimum(element, last)) // self.channels
+
+        def pixel_at(tap: int, element: Index) -> Value:
+            stored = builder.pointer(self.columns, [tap, column_of(element)]).load()
+            return stored.to(I32) * self.channels
+
+        with builder.loop(0, builder.size(taps.spans.shape[0])) as vector:
+            first = vector * lanes
+            start, end = pixel_at(0, first), pixel_at(last_tap, first + (lanes - 1)) + self.channels
+            for place, number in enumerate((start, end - start)):
+                builder.pointer(taps.spans, [vector, place]).store(number)
+            with builder.loop(first, first + lanes) as element:
+                channel = (builder.index(element) % self.channels).to(I32)
+                for tap in range(last_tap + 1):
+                    offset = pixel_at(tap, element) + channel - start
+                    builder.pointer(taps.offsets, [tap, element]).store(offset)
+                    if self.weights and taps.weights:
+                        weight = builder.pointer(self.weights, [tap, column_of(element)]).load()
+                        builder.pointer(taps.weights, [tap, element]).store(weight)
 
 
 @dataclass(frozen=True)
 class RowTaps:
     """Says where in the line each element of an output row has its inputs."""
 
-    #: [vector of outputs]
-    starts: View
-    #: [tap, element], from its vector's start.
+    #: [vector of outputs, 2]: the start and the length of the part of the line that it reads.
+    spans: View
+    #: Both [tap, element]. An offset counts from its vector's start.
     offsets: View
-    #: How many vectors from a start cover its offsets, or 0 to look up each element alone.
-    vectors: int
+    weights: View | None
+    #: How many vectors cover any span, if that is known and few.
+    vectors: int | None
 
     @classmethod
-    def of(cls, columns: Array, channels: int, isa: Isa) -> "RowTaps":
-        """`columns` holds the input column for each [tap, output column]."""
-        elements = (columns[..., None] * channels + np.arange(channels)).reshape(len(columns), -1)
-        offsets = by_element(elements.astype(np.int32), 1, isa.lanes)
-        starts = offsets.reshape(len(offsets), -1, isa.lanes).min((0, 2))
-        offsets = offsets - np.repeat(starts, isa.lanes)
-        vectors = ceil_div(int(offsets.max()) + 1, isa.lanes)
-        permutes = vectors <= _MAX_PERMUTED_VECTORS and 2**isa.pick_bits == isa.lanes
-        return cls(View.constant(starts), View.constant(offsets), vectors if permutes else 0)
+    def filled(cls, columns: View, weights: View | None, channels: int, lanes: int) -> FillRowTaps:
+        """Returns the kernel that fills new tables, from those for each column."""
+        taps, width = columns.shape
+        count, vectors = ceil_div(width * channels, lanes), None
+        if (known := columns.value) is not None:
+            firsts = np.arange(0, known.shape[1] * channels, lanes)
+            lasts = np.minimum((firsts + lanes - 1) // channels, known.shape[1] - 1)
+            longest = (known[-1, lasts] - known[0, firsts // channels]).max(initial=0) + 1
+            vectors = ceil_div(int(longest) * channels, lanes)
+        tables = cls(
+            View.scratch(DType.INT32, (count, 2)),
+            View.scratch(DType.INT32, (taps, count * lanes)),
+            weights and View.scratch(weights.dtype, (taps, count * lanes)),
+            vectors if vectors and vectors <= MAX_UNROLLED_VECTORS else None,
+        )
+        return FillRowTaps(columns, weights, channels, tables)
 
-    def fetch(self, builder: KernelBuilder, line: Pointer, tap: int, element: Index) -> Value:
-        """Returns one tap's inputs for the whole vector of outputs that begins at `element`."""
-        isa = builder.isa
-        vector = element // isa.lanes
-        first = line.to(I32) + builder.pointer(self.starts, [vector]).load().to(INDEX)
-        offsets = builder.pointer(self.offsets, [tap, element]).load(isa.lanes)
-        found = (isa.pick if self.vectors else isa.look_up)(first, offsets)
-        for start in range(isa.lanes, self.vectors * isa.lanes, isa.lanes):
-            found = select(offsets >= start, isa.pick(first + start, offsets), found)
-        return found.bitcast(line.element)
+    def fetch(self, builder: KernelBuilder, line: Pointer, element: Index) -> list[Value]:
+        """Returns each tap's inputs for the whole vector of outputs that begins at `element`."""
+        isa, span = builder.isa, builder.pointer(self.spans, [element // builder.isa.lanes])
+        first = line.to(I32) + span.load().to(INDEX)
+        offsets = [
+            builder.pointer(self.offsets, [tap, element]).load(isa.lanes)
+            for tap in range(require_static(self.offsets.shape[0]))
+        ]
+        if 2**isa.pick_bits != isa.lanes:
+            return [isa.look_up(first, some).bitcast(line.element) for some in offsets]
+        found = [builder.variable(isa.pick(first, some)) for some in offsets]
+
+        def pick_from(start: Index) -> None:
+            for some, inputs in zip(offsets, found, strict=True):
+                is_beyond = some >= builder.index(start).to(I32)
+                inputs.value = select(is_beyond, isa.pick(first + start, some), inputs.value)
+
+        if self.vectors:
+            for vector in range(1, self.vectors):
+                pick_from(vector * isa.lanes)
+        else:
+            with builder.loop(isa.lanes, (span + 1).load().to(INDEX), isa.lanes) as start:
+                pick_from(start)
+        return [inputs.value.bitcast(line.element) for inputs in found]
 
 
-def _tiles(
-    builder: KernelBuilder, epilogue: Epilogue
-) -> Iterator[tuple[Index, list[ChannelBlock]]]:
-    lanes = builder.isa.lanes
-    for start, length in builder.sweep_vectors(epilogue.output.shape[3], lanes):
-        yield start, blocks_of(length, lanes, lanes)
+def _write_row(
+    builder: KernelBuilder,
+    epilogue: Epilogue,
+    row: list[Index],
+    result: Callable[[Index], Value],
+    spare: Pointer,
+) -> None:
+    """Writes an output row from whole vectors of results. `spare` is scratch for one."""
+
+    def write(start: Index, blocks: list[ChannelBlock], results: list[Value]) -> None:
+        vectors = [OutputVector((), *both) for both in zip(blocks, results, strict=True)]
+        EpilogueWriter(builder, epilogue, [*row, 0, start]).write(vectors)
+
+    lanes, length = builder.isa.lanes, builder.size(epilogue.output.shape[3])
+    is_fixed = isinstance(length, int)
+    end = length if is_fixed else length - length % lanes
+    for start, size in builder.sweep(0, end, 2 * lanes, lanes):
+        blocks = blocks_of(size, lanes, lanes)
+        # A sweep ends with single elements, of which whole vectors leave none.
+        if is_fixed or size > 1:
+            write(start, blocks, [result(start + block.start) for block in blocks])
+    if is_fixed:
+        return
+    with builder.when(builder.index(length) > end):
+        last = result(end)
+        spare = spare.to(last.type.scalar)
+        spare.store(last)
+        with builder.loop(end, length) as element:
+            write(element, [ChannelBlock.of(1)], [(spare + (element - end)).load()])
 
 
 @dataclass(frozen=True)
 class NearestByRows(Nearest):
     taps: RowTaps
+    #: [width * channels + `MAX_UNROLLED_VECTORS` vectors]
     line: View
 
     def emit(self, builder: KernelBuilder) -> None:
         line, length = builder.pointer(self.line), self.image.shape[2] * self.image.shape[3]
-        as_row = self.image.restrided([length], [1])
+        as_row, spare = self.image.restrided([length], [1]), line + builder.size(length)
         for batch, row in self._rows(builder):
             (y,) = source_indices(builder, self.input_rows, row)
             source = builder.pointer(self.image, [batch, y])
@@ -86,33 +165,30 @@ class NearestByRows(Nearest):
                 for block in blocks:
                     loaded = load_block(builder, as_row, source + start + block.start, block)
                     (line + start + block.start).store(loaded)
-            for start, blocks in _tiles(builder, self.epilogue):
-                vectors = [
-                    OutputVector((), block, self.taps.fetch(builder, line, 0, start + block.start))
-                    for block in blocks
-                ]
-                EpilogueWriter(builder, self.epilogue, [batch, row, 0, start]).write(vectors)
+            _write_row(
+                builder,
+                self.epilogue,
+                [batch, row],
+                lambda at: self.taps.fetch(builder, line, at)[0],
+                spare,
+            )
 
 
 @dataclass(frozen=True)
 class BilinearByRows(Bilinear):
-    """Its `column_weights` have an entry for each element of an output row."""
-
     taps: RowTaps
 
     def _blend_columns(
         self, builder: KernelBuilder, batch: Index, row: Index, lines: list[Pointer]
     ) -> None:
         def blended(element: Index) -> Value:
-            weights = (builder.pointer(self.column_weights, [tap, element]) for tap in (0, 1))
-            return self._blend(
-                [
-                    (self.taps.fetch(builder, line, tap, element), weight.load(builder.isa.lanes))
-                    for tap, weight in enumerate(weights)
-                    for line in lines
-                ]
-            )
+            assert self.taps.weights
+            by_line = [self.taps.fetch(builder, line, element) for line in lines]
+            weights = [
+                builder.pointer(self.taps.weights, [tap, element]).load(builder.isa.lanes)
+                for tap in range(2)
+            ]
+            return self._blend([(x[tap], weights[tap]) for tap in range(2) for x in by_line])
 
-        for start, blocks in _tiles(builder, self.epilogue):
-            vectors = [OutputVector((), block, blended(start + block.start)) for block in blocks]
-            EpilogueWriter(builder, self.epilogue, [batch, row, 0, start]).write(vectors)
+        spare = lines[0] + builder.size(self.image.shape[2] * self.image.shape[3])
+        _write_row(builder, self.epilogue, [batch, row], blended, spare)

@@ -9,7 +9,8 @@ from roundel.ir import Dim, Tensor
 from roundel.ir.blockwise import CODE_BITS
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View, require_static
-from roundel.lang import F32, I32, INDEX
+from roundel.lang import F32, I32, INDEX, Value
+from roundel.lang.types import lanes_for
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class GatherBlockwise(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         _, rows, columns = self.output.shape
         rows, columns, per_byte = require_static(rows), require_static(columns), 8 // self.bits
+        is_in_whole_bytes = columns % per_byte == self.block_size % per_byte == 0
+        lanes = builder.isa.lanes if is_in_whole_bytes and builder.target.has_fast_vectors else 1
         with builder.nest(self.output.shape[:2], ranged=True) as (pick, row):
             index = builder.pointer(self.indices, [pick]).load().to(INDEX)
             for start, length in builder.sweep(0, columns, self.block_size):
@@ -55,11 +58,18 @@ class GatherBlockwise(Kernel):
                 scale = builder.pointer(self.scales, block).load()
                 zero = builder.pointer(self.zero_points, block).load() if self.zero_points else 0
                 first = (index * rows + row) * columns + start
-                with builder.loop(0, length) as column:
-                    element = first + column
-                    byte = builder.pointer(self.codes, [element // per_byte]).load().to(I32)
-                    above = 32 - self.bits - (element % per_byte).to(I32) * self.bits
-                    code = ((byte << above) >> (32 - self.bits)).to(F32)
-                    builder.pointer(self.output, [pick, row, start + column]).store(
-                        (code - zero) * scale
-                    )
+                for column, count in builder.sweep(0, length, lanes):
+                    values = (self._codes(builder, first + column, count).to(F32) - zero) * scale
+                    builder.pointer(self.output, [pick, row, start + column]).store(values, count)
+
+    def _codes(self, builder: KernelBuilder, element: Value, count: int) -> Value:
+        """Unpacks signed codes. If there are several, they start and end on whole bytes."""
+        per_byte, lanes = 8 // self.bits, lanes_for(count)
+        first = builder.pointer(self.codes, [element // per_byte])
+        if count == 1:
+            stored, places = first.load().to(I32), (element % per_byte).to(I32)
+        else:
+            stored = first.load(count // per_byte, lanes).to(I32)
+            stored = stored.shuffle([lane // per_byte for lane in range(lanes)])
+            places = builder.constant(stored.type, tuple(lane % per_byte for lane in range(lanes)))
+        return (stored << (32 - self.bits - places * self.bits)) >> (32 - self.bits)

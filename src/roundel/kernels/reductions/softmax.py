@@ -16,8 +16,8 @@ from roundel.kernels.ragged_rows import sweep_row
 from roundel.kernels.reductions.fold import ReduceOp, loaded_type, summation_chunks
 from roundel.kernels.reductions.ordered import OrderedFold
 from roundel.kernels.reductions.reduce import lanes_along
-from roundel.kernels.view import View
-from roundel.lang import F32, Index, Value, select
+from roundel.kernels.view import View, require_static
+from roundel.lang import F32, Index, Value, minimum, select
 from roundel.lang.libm.exponential import exp_of_negative, log1p
 
 _UNROLLED = 4
@@ -145,14 +145,25 @@ class FloatLogSoftmax(RowKernel):
     """Counts the maxima apart: each weighs 1, and adding that would round small weights away."""
 
     output: View
+    #: Scratch for a few rows' maxima and sums, [2, row]. Short rows overlap only pass by pass.
+    statistics: View
 
     def emit(self, builder: KernelBuilder) -> None:
-        with builder.loop(builder.start, builder.stop) as row:
-            greatest = self.greatest(builder, row)
-            logarithm = log1p(self._sum_less_one(builder, row, greatest))
-            for column, block, x in self.vectors(builder, self.x, row, builder.isa.lanes):
-                result = x - greatest - logarithm
-                builder.pointer(self.output, [row, column]).store(result, block.length, block.limit)
+        maxima, sums = (builder.pointer(self.statistics, [n]) for n in range(2))
+        together = require_static(self.statistics.shape[1])
+        sums.store(0, together)
+        with builder.loop(builder.start, builder.stop, together) as first:
+            count = minimum(builder.stop - first, together)
+            with builder.loop(0, count) as n:
+                (maxima + n).store(self.greatest(builder, first + n))
+            with builder.loop(0, count) as n:
+                (sums + n).store(self._sum_less_one(builder, first + n, (maxima + n).load()))
+            sums.store(log1p(sums.load(together)))
+            with builder.loop(0, count) as n:
+                row, greatest, logarithm = first + n, (maxima + n).load(), (sums + n).load()
+                for column, block, x in self.vectors(builder, self.x, row, builder.isa.lanes):
+                    into = builder.pointer(self.output, [row, column])
+                    into.store(x - greatest - logarithm, block.length, block.limit)
 
     def _sum_less_one(self, builder: KernelBuilder, row: Index, greatest: Value) -> Value:
         lanes, fold = lanes_along(builder, self.x), ReduceOp.SUM

@@ -125,6 +125,14 @@ def convolve_transposed(
     is_dilated = any(window_axis.dilation > 1 for window_axis in window_axes)
     if 1 < groups <= _MAX_SPLIT_GROUPS and filters.shape[0] != groups and not rounds_once:
         return _transposed_by_groups(x, filters, bias, window, groups)
+    is_extended = not all(always_at_most(end, 0) for pair in pads for end in pair)
+    has_equal_phases = all(axis.taps % axis.stride == 0 < axis.stride - 1 for axis in window_axes)
+    if (
+        groups != 1
+        and has_equal_phases
+        and not (is_dilated or is_extended or rounds_once or x.rank > 4)
+    ):
+        return _by_pixel_shuffle(x, filters, bias, window, groups)
     if groups != 1 or is_dilated or (x.rank > 4 and (rounds_once or window_axes[0].stride == 1)):
         return _by_convolution(x, filters, bias, window, groups, rounds_once=rounds_once)
     if x.rank > 4:
@@ -138,7 +146,6 @@ def convolve_transposed(
         for s, n in zip(planar, image.shape[1:3], strict=True)
     ]
     shape = [image.shape[0], *output_sizes, weights.shape[0]]
-    is_extended = not all(always_at_most(end, 0) for pair in pads for end in pair)
     image = x.builder.shape_value(shape).apply(
         "TRANSPOSE_CONV",
         weights,
@@ -163,6 +170,36 @@ def _transposed_by_groups(
     biases = bias.split(groups, 0) if bias else [None] * groups
     parts = zip(x.split(groups, 1), filters.split(groups, 0), biases, strict=True)
     return concatenate([convolve_transposed(*part, window) for part in parts], 1)
+
+
+def _by_pixel_shuffle(
+    x: Value, filters: Value, bias: Value | None, window: Window, groups: int
+) -> Value:
+    """Computes each phase of the output as channels of one convolution, and interleaves them."""
+    inputs, outputs, *taps = map(_fixed, filters.shape)
+    strides = [axis.stride for axis in window.window_axes]
+    steps = [count // stride for count, stride in zip(taps, strides, strict=True)]
+    # For each phase, the numbers of the taps that it meets, in reverse order.
+    numbers = np.arange(prod(taps)).reshape(
+        [n for pair in zip(steps, strides, strict=True) for n in pair]
+    )
+    by_phase = numbers.transpose([*range(1, numbers.ndim, 2), *range(0, numbers.ndim, 2)])
+    picks = by_phase.reshape(prod(strides), -1)[:, ::-1].ravel()
+    depth, phases = inputs // groups, prod(strides)
+    picked = filters.reshape([inputs * outputs, prod(taps)]).take(x.builder.value(int32s(picks)), 1)
+    weights = picked.reshape([groups, depth, outputs * phases, prod(steps)]).moveaxis(1, 2)
+    channels = groups * outputs
+    y = convolve(
+        x,
+        weights.reshape([channels * phases, depth, *steps]),
+        bias and bias.expand_dims(1).broadcast_to([channels, phases]).ravel(),
+        Window(list(map(WindowAxis, steps)), [(count - 1, count - 1) for count in steps]),
+    )
+    batch, _, *lengths = y.shape
+    order = [axis for n in range(2, x.rank) for axis in (n + len(strides), n)]
+    shuffled = y.reshape([batch, channels, *strides, *lengths]).transpose([0, 1, *order])
+    sizes = [length * stride for length, stride in zip(lengths, strides, strict=True)]
+    return pad_by(shuffled.reshape([batch, channels, *sizes]), window.pads(x))
 
 
 def _transposed_by_planes(x: Value, filters: Value, bias: Value | None, window: Window) -> Value:

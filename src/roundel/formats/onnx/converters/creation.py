@@ -49,9 +49,12 @@ def arange(node: OnnxNode, *bounds: Value) -> Value:
 
 @converts("EyeLike", widening={})
 def eye_like(node: OnnxNode, x: Value) -> Value:
-    rows, columns = (positions(node.builder, dim) for dim in x.shape)
+    rows, columns = x.shape
     dtype = dtype_of(node["dtype"]) if "dtype" in node.attributes else x.dtype
-    return (columns - rows.expand_dims(1)).equal(node["k"]).astype(dtype)
+    places, depth = positions(node.builder, rows) + int(node["k"]), node.builder.dim_value(columns)
+    on, off = np.array(1, np.float32), np.array(0, np.float32)
+    ones = places.apply("ONE_HOT", depth, on, off, dtype=DType.FLOAT32, shape=x.shape, axis=1)
+    return ones.astype(dtype)
 
 
 @converts("OneHot", widening={})

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Dim, DType
-from roundel.ir.dims import divide_exactly, is_static
+from roundel.ir.dims import divide_exactly, is_static, product, size_hint
 from roundel.kernels.arithmetic.float_fallback import round_to_output, subtract_zero_point
 from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.copy import Copy
@@ -16,7 +16,13 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT
 from roundel.kernels.images.flat_rows import by_flat_rows, has_few_channels
 from roundel.kernels.images.resize import Bilinear, Nearest
-from roundel.kernels.images.resize_rows import BilinearByRows, NearestByRows, RowTaps, by_element
+from roundel.kernels.images.resize_rows import (
+    MAX_UNROLLED_VECTORS,
+    BilinearByRows,
+    FillRowTaps,
+    NearestByRows,
+    RowTaps,
+)
 from roundel.kernels.images.resize_tables import FillResizeTables
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
@@ -28,6 +34,8 @@ from roundel.ops.nn.resize import WEIGHT_BITS, Resize, ResizeBilinear, ResizeNea
 _EXACT_WEIGHT_BITS = 7
 #: Enlarging by one of these gives coordinates that are exact in float32.
 _EXACT_FACTORS = tuple(1 << bits for bits in range(_EXACT_WEIGHT_BITS))
+#: Fewer output rows do not repay tables with an entry for each element.
+_MIN_ROWS = 8
 
 
 class _Tables(NamedTuple):
@@ -65,16 +73,18 @@ def _has_exact_weights(op: ResizeBilinear, axis: int) -> bool:
     return not op.align_corners and factor in _EXACT_FACTORS
 
 
-def _row_taps(x: View, columns: _Tables, target: Target) -> RowTaps | None:
-    """Returns None unless vectors should run along the rows, which takes a fixed width."""
-    indices = columns.indices.value
-    if indices is None or not has_few_channels(x, target):
+def _row_taps(op: Resize, x: View, columns: _Tables, target: Target) -> FillRowTaps | None:
+    """Returns None unless vectors should run along the rows."""
+    if not has_few_channels(x, target) or size_hint(product(op.output.shape[:2])) < _MIN_ROWS:
         return None
-    return RowTaps.of(indices, require_static(x.shape[3]), target.isa)
+    channels = require_static(x.shape[3])
+    return RowTaps.filled(columns.indices, columns.weights, channels, target.isa.lanes)
 
 
-def _line_length(x: View, taps: RowTaps | None, target: Target) -> Dim:
-    return x.shape[2] * x.shape[3] + max(taps.vectors if taps else 0, 1) * target.isa.lanes
+def _line_length(x: View, target: Target) -> Dim:
+    """Whole vectors are read from a line, so a few spare ones follow its pixels."""
+    spare = MAX_UNROLLED_VECTORS if has_few_channels(x, target) else 1
+    return x.shape[2] * x.shape[3] + spare * target.isa.lanes
 
 
 def _as_repetition(op: ResizeNearestNeighbor, x: View, epilogue: Epilogue) -> Copy | None:
@@ -96,15 +106,13 @@ def nearest_neighbor(op: ResizeNearestNeighbor, context: LoweringContext) -> lis
     x, rows, columns = context.view(op.x), _tables(op, 1), _tables(op, 2)
     if has_few_channels(x, context.target) and (repeating := _as_repetition(op, x, epilogue)):
         return [repeating]
-    if not (taps := _row_taps(x, columns, context.target)):
-        return [*rows.setup, *columns.setup, Nearest(x, epilogue, rows.indices, columns.indices)]
+    setup, tables = [*rows.setup, *columns.setup], (rows.indices, columns.indices)
+    if not (fill := _row_taps(op, x, columns, context.target)):
+        return [*setup, Nearest(x, epilogue, *tables)]
     dtype = DType.FLOAT32 if x.element.is_float else DType.INT32
-    line = View.scratch(dtype, (_line_length(x, taps, context.target),))
-    tables = rows.indices, columns.indices
-    return [
-        *rows.setup,
-        *by_flat_rows(epilogue, dtype, lambda e: NearestByRows(x, e, *tables, taps, line)),
-    ]
+    line = View.scratch(dtype, (_line_length(x, context.target),))
+    resize = by_flat_rows(epilogue, dtype, lambda e: NearestByRows(x, e, *tables, fill.taps, line))
+    return [*setup, fill, *resize]
 
 
 @lowers(ResizeBilinear, layouts=Layouts.BORDERED, fuses_epilogue=always, shape_generic=True)
@@ -128,16 +136,11 @@ def bilinear(op: ResizeBilinear, context: LoweringContext) -> list[Kernel]:
     rows, columns = _tables(op, 1, weight_type), _tables(op, 2, weight_type)
     assert rows.weights and columns.weights
     x, epilogue, target = context.view(op.x), context.epilogue(result), context.target
-    taps, rounds = _row_taps(x, columns, target), not op.rescales
-    lines = View.scratch(weight_type, (2 if needs_two_lines else 1, _line_length(x, taps, target)))
-    tables = rows.indices, columns.indices, rows.weights
-    if taps is None or columns.weights.value is None:
-        resize = Bilinear(x, epilogue, *tables, columns.weights, lines, rounds)
-        return [*rows.setup, *columns.setup, resize]
-    channels = require_static(x.shape[3])
-    weights = View.constant(by_element(columns.weights.value, channels, target.isa.lanes))
+    lines = View.scratch(weight_type, (2 if needs_two_lines else 1, _line_length(x, target)))
+    setup = [*rows.setup, *columns.setup]
+    fields = rows.indices, columns.indices, rows.weights, columns.weights, lines, not op.rescales
+    if not (fill := _row_taps(op, x, columns, target)):
+        return [*setup, Bilinear(x, epilogue, *fields)]
     dtype = DType.FLOAT32 if x.element.is_float or op.rescales else DType.INT32
-    kernels = by_flat_rows(
-        epilogue, dtype, lambda e: BilinearByRows(x, e, *tables, weights, lines, rounds, taps)
-    )
-    return [*rows.setup, *kernels]
+    resize = by_flat_rows(epilogue, dtype, lambda e: BilinearByRows(x, e, *fields, fill.taps))
+    return [*setup, fill, *resize]

@@ -30,6 +30,8 @@ from roundel.ops.nn.softmax import LogSoftmax, Softmax, SoftmaxBase
 
 #: Shorter rows are faster in passes over the whole tensor, which take several rows at a time.
 _LONG_ROW = 64
+#: Up to this length, as many rows as a vector has lanes stay in the cache between passes.
+_CACHED_ROW = 1024
 
 
 def _matrices(op: SoftmaxBase, context: LoweringContext) -> tuple[View, View]:
@@ -94,7 +96,8 @@ def log_softmax(op: LogSoftmax, context: LoweringContext) -> list[Kernel]:
             return [quantized.VectorizedByteLogSoftmax(*common, exponents, rows, sums)]
         return [quantized.RealLogSoftmax(*common, op.x.scale)]
     if target.has_fast_vectors and not target.options.strict and size_hint(x.shape[1]) >= _LONG_ROW:
-        return [FloatLogSoftmax(x, output)]
+        together = target.isa.lanes if size_hint(x.shape[1]) <= _CACHED_ROW else 1
+        return [FloatLogSoftmax(x, output, View.scratch(DType.FLOAT32, (2, together)))]
     # The greatest weighs exactly 1. Added to it, small weights would be rounded away.
     greatest, ties, logarithm = (View.scratch(DType.FLOAT32, (x.shape[0], 1)) for _ in range(3))
     gap = subtract(RESULT, greatest)
