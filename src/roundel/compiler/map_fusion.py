@@ -12,6 +12,8 @@ from roundel.ops import Operator
 
 #: Expressions are trees, in which a shared value counts for each use. This bounds compile time.
 _MAX_TREE_SIZE = 160
+#: They are also walked by recursion, which this keeps shallow.
+_MAX_OPERATORS = 24
 
 
 def merge_maps(maps: Sequence[list[Operator]], use_def: UseDef) -> None:
@@ -28,7 +30,8 @@ def merge_maps(maps: Sequence[list[Operator]], use_def: UseDef) -> None:
         is_sole_reader = all(reader is later for reader in readers)
         if not is_sole_reader or later[-1].output.shape != result.shape:
             continue
-        if _tree_size([*operators, *later]) <= _MAX_TREE_SIZE:
+        merged = [*operators, *later]
+        if len(merged) <= _MAX_OPERATORS and _tree_size(merged) <= _MAX_TREE_SIZE:
             map_of.update((op.node, later) for op in operators)
             later[:0] = operators
             operators.clear()
