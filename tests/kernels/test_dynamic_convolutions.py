@@ -8,7 +8,7 @@ from roundel.ir import DType, Symbol, Tensor
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.runtime import native
 from roundel.runtime.session import Session
-from tests.support.engines import assert_agree, next_target
+from tests.support.engines import HOST_TARGETS, assert_agree, next_target
 from tests.support.models.convolutions import VECTOR_TARGET, dense_3x3, kernels_of, pruned
 from tests.support.sketch import F32, I8, Sketch
 from tests.support.standalone import run_as_c, run_on_emulated_arm
@@ -48,9 +48,9 @@ def inputs_for(model, size, sketch):
     ]
 
 
-def assert_one_program_agrees(model, compiles, sizes=SIZES, threads=1):
+def assert_one_program_agrees(model, compiles, sizes=SIZES, threads=1, targets=None):
     reference, sketch = Session(model, engine="reference"), Sketch()
-    for target in next_target("dynamic convolutions"):
+    for target in targets or next_target("dynamic convolutions"):
         compiles.clear()
         session = Session(model, target=target, threads=threads)
         for size in sizes:
@@ -153,6 +153,18 @@ def test_integer_winograd(eager, compiles):
     model = layers(I8, [BATCH, HEIGHT, WIDTH, 5], ([9, 3, 3, 5], {}))
     assert "WinogradChunks" in kernels_of(model)
     assert_one_program_agrees(model, compiles, threads=2)
+
+
+@pytest.mark.skipif("avx2" not in HOST_TARGETS, reason="this CPU has no AVX2")
+@pytest.mark.parametrize("by_channels", [False, True])
+def test_byte_pairs(compiles, monkeypatch, code_cache, by_channels):
+    plan = "roundel.kernels.gemm.byte_pair_plan"
+    monkeypatch.setattr(f"{plan}.MAX_RELATIVE_COST", np.inf)
+    monkeypatch.setattr(f"{plan}._BAND_SIZES", (0, 0))
+    monkeypatch.setattr(f"{plan}.divides_by_panels", lambda *_: by_channels)
+    model = layers(I8, [BATCH, HEIGHT, WIDTH, 5], ([40, 3, 3, 5], STRIDED))
+    assert "BytePairGemm" in kernels_of(model, "avx2")
+    assert_one_program_agrees(model, compiles, threads=2, targets=["avx2"])
 
 
 def test_sparse_layers(eager, compiles):

@@ -22,7 +22,7 @@ from roundel.kernels.arithmetic.fitted_activations import coarse_gelu
 from roundel.kernels.arithmetic.formulas import add, multiply, rsqrt, square
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
-from roundel.kernels.gemm.hybrid import DynamicQuantized, quantized_type
+from roundel.kernels.gemm.hybrid import DynamicQuantized, byte_input, quantized_type
 from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.nn.layer_operands import LayerOperands, plain_bias
@@ -52,7 +52,7 @@ class QuantizeTokens(FusedOp):
         self, layer: FullyConnected, source: TokenInput, kept: Sequence[Tensor], target: Target
     ) -> None:
         self.x, self.source, self.kept = layer.x, source, kept
-        self.asymmetric, dot_input = layer.quantizes_asymmetrically, target.isa.dot_input
+        self.asymmetric, dot_input = layer.quantizes_asymmetrically, byte_input(target.isa)
         self.stored_unsigned = dot_input == U8
         rows = product(layer.output.shape[:-1])
         dtype = quantized_type(asymmetric=self.asymmetric, dot_input=dot_input)

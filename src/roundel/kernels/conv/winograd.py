@@ -71,6 +71,8 @@ def _rates(op: Convolution, target: Target) -> tuple[_Rate, _Rate]:
     in_int16 = _Rate(2 if isa.has_int16_dot else 1, 2)
     if isa.dot_input:
         return _Rate(4, 1), in_int16
+    if isa.multiplies_byte_pairs:
+        return _Rate(2.2, 1), in_int16
     # NEON multiplies 16 pairs of bytes in three instructions, and the others widen them.
     return _Rate(4 / 3, 1) if isa.has_lane_multiply else in_int16, in_int16
 

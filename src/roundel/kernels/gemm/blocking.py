@@ -81,6 +81,14 @@ def divide_among_threads(
     return Division(tile, True) if is_better else by_rows
 
 
+def divides_by_panels(
+    target: Target, window: Window, tile: Tile, channels: int, weight_bytes: int
+) -> bool:
+    """Checks whether threads should split the output channels of a kernel whose tile is fixed."""
+    division = divide_among_threads(target, window, channels, 1, weight_bytes, lambda *_: tile)
+    return division.by_channels
+
+
 def prefetch_lines(
     target: Target, window: Window, tile: Tile, span_bytes: int, weight_bytes: int
 ) -> int:

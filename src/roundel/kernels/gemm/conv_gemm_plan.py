@@ -24,6 +24,7 @@ from roundel.kernels.gemm.blocking import (
     prefetch_lines,
     with_every_height,
 )
+from roundel.kernels.gemm.byte_pair_plan import byte_pair_gemm
 from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights
 from roundel.kernels.gemm.inner_product_plan import inner_product_gemm
 from roundel.kernels.gemm.k_blocking import Product, k_blocks
@@ -93,6 +94,9 @@ def _plan(target: Target, block: Product, band: int | None, *, small: bool) -> l
     may_pair = packed and is_plain and operands.is_float and groups == 1
     if may_pair and (paired := inner_product_gemm(target, window, k_loop, operands, make_epilogue)):
         return [paired]
+    is_widened = microkernel.prefers_int16 and window.image.element.bits == 8 and groups == 1
+    if is_widened and (narrow := byte_pair_gemm(target, window, k_loop, operands, make_epilogue)):
+        return [narrow]
     widened = microkernel.prefers_int16 and size_hint(window.rows * window.outputs[1]) > _FEW_PIXELS
     in_16_bits = microkernel.input_type == U16 or operands.in_float16
     if widened or in_16_bits or isinstance(microkernel, NarrowWeightsMicrokernel):

@@ -115,9 +115,14 @@ class DynamicQuantized(NamedTuple):
         return _dequantize(sums, self.scales, View.constant(np.squeeze(weight_scales)))
 
 
+def byte_input(isa: Isa) -> Type | None:
+    """Returns the type in which a GEMM multiplies bytes, or None if it always widens them."""
+    return U8 if isa.multiplies_byte_pairs else isa.dot_input
+
+
 def dot_input_for(isa: Isa, filters: View) -> Type | None:
     """Returns the dot product's input type if it can be used, which needs constant weight sums."""
-    return isa.dot_input if GemmOperands(filters).is_packable else None
+    return byte_input(isa) if GemmOperands(filters).is_packable else None
 
 
 def hybrid_matmul(

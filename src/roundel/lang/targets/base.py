@@ -75,6 +75,8 @@ class Isa:
     packs_bytes: bool = True
     #: The most multiplications that a kernel may unroll into one straight run of code.
     unroll_budget: int = 16
+    #: Whether `small_pair_dot` is the fastest way to multiply bytes.
+    multiplies_byte_pairs: ClassVar[bool] = False
     #: Whether `shuffle_bytes` exists.
     shuffles_bytes: ClassVar[bool] = False
     #: Whether `translate_bytes` exists for the bytes that `narrow` has packed.
@@ -105,7 +107,7 @@ class Isa:
     def small_pair_dot(self, sums: Value, inputs: Value, weights: Value) -> Value:
         """Adds to each 16-bit lane two products of bytes, which must fit.
 
-        `inputs` are from 0 to 127, and `weights` are signed.
+        `inputs` are unsigned, and `weights` are signed. Only x86 takes inputs above 127.
         """
         return _sum_of_products(sums, inputs, weights)
 

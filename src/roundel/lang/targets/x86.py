@@ -32,7 +32,7 @@ def _integer_instruction(llvm: str, c: str, element: Type, *arguments: Value) ->
 
 
 class Avx2(Isa):
-    shuffles_bytes = True
+    shuffles_bytes = multiplies_byte_pairs = True
 
     def shuffle_bytes(self, table: Value, indices: Value) -> Value:
         name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
@@ -201,6 +201,8 @@ class Avx512(Avx2):
 
 
 class Avx2Vnni(Avx2):
+    multiplies_byte_pairs = False
+
     def _by_vnni(self, name: str, sums: Value, inputs: Value, weights: Value) -> Value:
         # LLVM has one name for both encodings, and C has two.
         c = f"{name}_avx_epi32" if "avxvnni" in self.features else f"{name}_epi32"
@@ -240,7 +242,7 @@ def _requiring(*features: str) -> dict[str, Any]:
     }
 
 
-# Without VNNI the only instruction that multiplies bytes saturates, so they are widened first.
+# Without VNNI the only instruction that multiplies bytes can saturate, so there is no `dot_input`.
 AVX2 = register_host(
     Avx2(
         "avx2",
