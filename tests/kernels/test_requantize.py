@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from roundel.ir import DType, Quantization, Tensor
 from roundel.kernels.arithmetic.quantized_add import fixed_point_add
-from roundel.kernels.arithmetic.requantize import Requantizer, float_requant
-from roundel.kernels.arithmetic.single_fma import fma_of_floats, fma_requant, from_low_bits
+from roundel.kernels.arithmetic.requantize import Requantizer, add_zero_point, float_requant
+from roundel.kernels.arithmetic.single_fma import fma_requant, from_low_bits
 from roundel.lang.libm.float_bits import ROUNDER
 from roundel.lang.targets import TARGETS
 from roundel.ops import bind
@@ -50,9 +50,11 @@ def level_by_fma(expression, x):
         slope, addend = (view.value for view in form.arguments[0].arguments[1:])
         product = x.astype(np.int32).view(np.float32) * slope.astype(float)
         return np.floor(product) + (addend - ROUNDER)
-    slope, offset, *negative = (view.value for view in form.arguments[2:])
-    offset = np.where(x < negative[0], negative[1], offset) if negative else offset
-    return np.floor(x.astype(np.float32) * slope.astype(float) + offset)
+    line, zero_point, _ = form.arguments
+    _, is_signed, slope, offset = line.arguments
+    signs = np.where(is_signed & (x < 0), -1, 1)
+    total = x.astype(np.float32) * slope.value.astype(float) + offset.value * signs
+    return np.trunc(total) + getattr(zero_point, "value", zero_point) + 128
 
 
 @pytest.mark.parametrize(
@@ -60,14 +62,14 @@ def level_by_fma(expression, x):
     [
         (-128, (-128, 127), from_low_bits),
         (-20, (-20, 90), from_low_bits),
-        (5, (-128, 127), fma_of_floats),
-        (127, (-128, 127), fma_of_floats),
+        (5, (-128, 127), add_zero_point),
+        (127, (-128, 127), add_zero_point),
     ],
 )
 def test_one_multiply_add_is_right_on_both_sides_of_every_step(zero_point, bounds, form, rng):
     forms = Counter()
     for exponent in range(-2, 23):
-        factors = 2.0 ** -(exponent + np.append(rng.random(5), 0))
+        factors = 2.0 ** -(exponent + np.append(rng.random(5), exponent % 4 / 4))
         multiplier, reach = Multiplier.of(factors), 2 ** rng.integers(4, 24, 6)
         middle = (rng.uniform(-2, 2, 6) * reach).astype(int)
         ends, rescaling = (
@@ -76,7 +78,7 @@ def test_one_multiply_add_is_right_on_both_sides_of_every_step(zero_point, bound
         )
         proved = fma_requant(TARGETS["avx512-vnni"].isa, rescaling, *ends, 128)
         forms[chosen := proved and proved[1].arguments[0].formula] += 1
-        if chosen in (from_low_bits, fma_of_floats):
+        if chosen in (from_low_bits, add_zero_point):
             steps = (np.arange(-257.5, 258)[:, None, None] / factors).astype(int)
             x = np.clip(steps + np.arange(-3, 4)[:, None], *ends)
             got = np.clip(level_by_fma(proved[1], x + proved[0]) - 128, *bounds)

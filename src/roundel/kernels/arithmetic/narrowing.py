@@ -11,14 +11,14 @@ from roundel.kernels.arithmetic.formulas import clamp
 from roundel.kernels.arithmetic.lookup_tables import translate
 from roundel.kernels.arithmetic.quantized_add import dot_weighted_sum, weighted_sums_of_bytes
 from roundel.kernels.arithmetic.requantize import add_zero_point, float_multiply_floor
-from roundel.kernels.arithmetic.single_fma import fma_of_floats, from_low_bits
+from roundel.kernels.arithmetic.single_fma import from_low_bits
 from roundel.kernels.expression import Apply, Expression, Formula, Table
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import UNSIGNED_OFFSET, View
 from roundel.lang import I8, I16, I32, U8, Type, Value, concatenate, maximum, minimum
 
 #: These end by subtracting the offset that packing to unsigned bytes adds, so neither is executed.
-_UNSIGNED_FORMS = float_multiply_floor, fma_of_floats, from_low_bits
+_UNSIGNED_FORMS = float_multiply_floor, from_low_bits
 
 
 class VectorGroup(NamedTuple):

@@ -102,6 +102,14 @@ def add_zero_point(_: Isa, quantized: Value, zero_point: Operand, fits_int16: bo
     return quantized + zero_point
 
 
+def with_zero_point(
+    quantized: Expression, zero_point: int, to_unsigned: int, *, fits_int16: bool
+) -> Expression:
+    # The type's minimum is the usual zero point, and packing to unsigned bytes adds it for free.
+    zero = zero_point if zero_point == -to_unsigned else parameters(np.int32, zero_point)[0]
+    return add_zero_point(quantized, zero, fits_int16)
+
+
 def single_shift_requant(
     isa: Isa,
     requantizer: Requantizer,
@@ -125,10 +133,9 @@ def single_shift_requant(
         return None
     bound = max(np.abs(multiplier.apply(end)).max() for end in (least, greatest))
     numbers = parameters(np.int32, mantissa, *isa.shift_operands(shift))
-    # The type's minimum is the usual zero point, and packing to unsigned bytes adds it for free.
-    zero = zero_point if zero_point == -to_unsigned else parameters(np.int32, zero_point)[0]
     quantized = _scaled_down(accumulators, signed, *numbers)
-    return bounded(add_zero_point(quantized, zero, bool(bound <= I16.limits[1])), bounds)
+    fits = bool(bound <= I16.limits[1])
+    return bounded(with_zero_point(quantized, zero_point, to_unsigned, fits_int16=fits), bounds)
 
 
 @Formula

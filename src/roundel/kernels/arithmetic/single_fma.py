@@ -1,4 +1,4 @@
-"""Requantizes by one float multiply-add that rounds down, where that is proved exact.
+"""Requantizes by one float multiply-add with directed rounding, where that is proved exact.
 
 A channel's output is a staircase of at most 255 steps. A line reproduces it if it passes through
 every step, and nearly always some line with a float32 slope does. There are two forms:
@@ -6,8 +6,8 @@ every step, and nearly always some line with a float32 slope does. There are two
 - `fma_of_bits` converts nothing. The bias carries a float's exponent, so the accumulator's bits are
   a float already, and the addend leaves the result in the sum's low bits. Both are whole numbers,
   so the line's fractional offset comes from searching for a bias that happens to give it.
-- `fma_of_floats` converts to float and back. It can give negative accumulators their own offset,
-  as rounding ties away from zero needs.
+- `fma_of_floats` converts to float and back. It mirrors the line for negative accumulators, as
+  rounding ties away from zero needs.
 """
 
 from collections.abc import Callable
@@ -24,10 +24,11 @@ from roundel.kernels.arithmetic.requantize import (
     float_requant,
     parameters,
     single_shift_requant,
+    with_zero_point,
 )
 from roundel.kernels.expression import RESULT, Expression, Formula
-from roundel.lang import F32, I16, I32, Value, select
-from roundel.lang.libm.float_bits import ROUNDER, rounded_integer
+from roundel.lang import F32, I16, I32, Value
+from roundel.lang.libm.float_bits import ROUNDER, rounded_integer, times_sign_of
 from roundel.lang.targets import Isa
 
 #: From here to twice this, consecutive floats are consecutive integers, and so are their bits.
@@ -55,14 +56,10 @@ def from_low_bits(_: Isa, total: Value, to_unsigned: int, fits_int16: bool) -> V
 
 
 @Formula
-def fma_of_floats(
-    isa: Isa, x: Value, to_unsigned: int, slope: Value, offset: Value, *negative: Value
-) -> Value:
-    if negative:
-        zero, negative_offset = negative
-        offset = select(x < zero.to(x.type), negative_offset, offset)
-    whole = (value.resized(isa.lanes) for value in (x.to(F32), slope, offset))
-    return isa.floor_muladd(*whole).to(I32).resized(x.lanes) - to_unsigned
+def fma_of_floats(isa: Isa, x: Value, is_signed: bool, slope: Value, offset: Value) -> Value:
+    position, slope, offset = (value.resized(isa.lanes) for value in (x.to(F32), slope, offset))
+    offset = times_sign_of(offset, position) if is_signed else offset
+    return isa.truncating_muladd(position, slope, offset).to(I32).resized(x.lanes)
 
 
 class _Steps(NamedTuple):
@@ -149,41 +146,34 @@ def _by_bits(
 def _by_floats(
     stairs: Staircase, sides: list[_Steps], shift: ShiftAccumulators
 ) -> tuple[Array, Expression] | None:
-    """Fits floor((x + bias) * slope + offset), with an offset for each side of zero."""
+    """Fits trunc(x * slope + offset), where a second side, below zero, negates the offset."""
+    zero, is_signed = stairs.zero, len(sides) > 1
 
     def solve(channels: Array, slopes: Array) -> tuple[Array, Array]:
-        lower, upper = np.array([s.offset_range(channels, slopes) for s in sides]).swapaxes(0, 1)
-        middle = np.where(
-            np.isfinite(lower), lower, np.where(np.isfinite(upper), upper - slopes, 0)
-        )
-        middle += np.minimum(upper - middle, slopes) / 2
-        # The bias takes most of the offset, and the float that is left is small and precise. A
-        # gentle line cannot be moved far, so it is moved to a level that it reaches.
-        level = np.where(slopes * _BINADE < 256, stairs.first_level[channels] + 1, 0)
-        biases = np.round(
-            (middle[np.argmin(upper - lower, axis=0), range(len(slopes))] - level) / slopes
-        )
-        moved = biases * slopes
-        offsets = (middle - moved).astype(np.float32)
-        fits = (offsets >= lower - moved) & (offsets < upper - moved)
-        for side, is_right in zip(sides, fits, strict=True):
-            # Every accumulator at a step must be exact as a float.
-            ends = side.starts[[0, -1]][:, channels] + biases
-            is_empty = side.least[channels] > side.greatest[channels]
-            is_right &= is_empty | (np.abs(ends) < 2 * _BINADE).all(axis=0)
-        return fits.all(axis=0), np.array([biases, *offsets])
+        lower, upper = (end - zero for end in sides[0].offset_range(channels, slopes))
+        if is_signed:
+            # Below zero, truncating is a ceiling, which mirrors the range of a floor's offsets.
+            below, above = sides[1].offset_range(channels, slopes)
+            lower = np.maximum(lower, zero + 1 - above).clip(0)
+            upper = np.minimum(upper, zero + 1 - below)
+        offsets = (lower + np.minimum(upper - lower, slopes) / 2).astype(np.float32)
+        return (offsets >= lower) & (offsets < upper), offsets[np.newaxis]
 
     least, greatest = sides[-1].least, sides[0].greatest
-    # A constant channel is brought near zero, where a kernel may sum it in floats.
-    numbers = np.array([-least, *[stairs.first_level] * len(sides)], float)
-    if (slopes := _fit(stairs, solve, numbers)) is None:
+    # Every accumulator at a step must be exact as a float.
+    steps = np.array([sides[-1].starts[0], sides[0].starts[-1]]).clip(least, greatest + 1)
+    if not (stairs.is_constant | (np.abs(steps) < 2 * _BINADE)).all():
         return None
-    added = numbers[0].astype(np.int64)
+    offsets = np.array([stairs.first_level - zero], float)
+    if (slopes := _fit(stairs, solve, offsets)) is None:
+        return None
+    # A constant channel starts from zero, so its offset keeps its sign and floats can sum it.
+    added = np.where(stairs.is_constant, -least, 0)
     if (np.abs(np.array([least, greatest]) + added) * np.maximum(slopes, 0.5)).max() >= 2**30:
         return None
-    floats = parameters(np.float32, slopes, *numbers[1:])
-    negative = [*parameters(np.int32, added), floats.pop()] if len(sides) > 1 else []
-    return added, fma_of_floats(shift(added), stairs.to_unsigned, *floats, *negative)
+    quantized = fma_of_floats(shift(added), is_signed, *parameters(np.float32, slopes, offsets))
+    zero_point = zero - stairs.to_unsigned
+    return added, with_zero_point(quantized, zero_point, stairs.to_unsigned, fits_int16=False)
 
 
 def fma_requant(
@@ -221,7 +211,7 @@ def cheapest_requant(
     """Returns the cheapest exact form, if any, for unbiased accumulators within `limits`."""
 
     def input_offset(offset: Array) -> Expression:
-        return add(accumulators, *parameters(np.int32, offset))
+        return add(accumulators, *parameters(np.int32, offset)) if offset.any() else accumulators
 
     least, greatest = np.reshape(limits, (2, 1))
     if isa.has_fma_round_down and (

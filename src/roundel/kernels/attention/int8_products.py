@@ -144,7 +144,8 @@ class Int8Products(Products):
             builder.pointer(self.inverse_scales, [first]).store(levels / peaks)
         with builder.loop(0, queries) as query:
             inverse = builder.pointer(self.inverse_scales, [query]).load()
-            with builder.loop(0, keys.padded, lanes) as start:
-                weights = builder.pointer(self.scores, [query, start]).load(lanes)
-                codes = weights.muladd(inverse, ROUNDER).bitcast(I32)
-                store_left(builder, self.weights, [query, start], codes)
+            for starts in key_tiles(builder, keys):
+                for start in starts:
+                    weights = builder.pointer(self.scores, [query, start]).load(lanes)
+                    codes = weights.muladd(inverse, ROUNDER).bitcast(I32)
+                    store_left(builder, self.weights, [query, start], codes)

@@ -29,7 +29,7 @@ from roundel.kernels.images.window import Band, Window
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder, map_views
 from roundel.kernels.view import View, require_static
-from roundel.lang import I8, I16, I32, Index, Pointer, Value, Variable, concatenate
+from roundel.lang import I8, I16, I32, U8, Index, Pointer, Value, Variable, concatenate
 from roundel.lang.shuffles import interleaved
 from roundel.lang.targets import Isa, Target
 from roundel.lang.targets.arm import halves, widening_multiply
@@ -41,6 +41,8 @@ Quad = tuple[tuple[int, int], ...]
 ByQuad = Sequence[Sequence[Value]]
 #: Larger filters get a loop, with one filter row in each iteration.
 _MAX_UNROLLED_QUADS = 10
+#: The accumulators, and the vectors that are being interleaved.
+_WORKING_REGISTERS = 12
 
 
 class Strip(NamedTuple):
@@ -51,7 +53,7 @@ class Strip(NamedTuple):
     pitch: int
 
 
-def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
+def _quads(isa: Isa, window: Window) -> tuple[tuple[Quad, ...], int]:
     """Groups the taps in fours. Also returns how often a loop repeats them down the filter."""
     height, width = window.row_axis.taps, window.column_axis.taps
 
@@ -62,6 +64,12 @@ def _quads(window: Window) -> tuple[tuple[Quad, ...], int]:
     by_row = [quad for row in rows for quad in in_fours(row)]
     mixed = in_fours([tap for row in rows for tap in row])
     if len(by_row) <= min(len(mixed), 3):
+        return tuple(by_row), 1
+    # A quad within one row serves several outputs down the strip, if registers can keep it.
+    leading = [tuple(row[:4]) for row in rows]
+    by_row = leading + in_fours([tap for row in rows for tap in row[4:]])
+    can_keep = isa.dot_input == U8 and 4 * height + _WORKING_REGISTERS <= isa.registers
+    if can_keep and len(by_row) == len(mixed) <= _MAX_UNROLLED_QUADS:
         return tuple(by_row), 1
     if len(mixed) <= _MAX_UNROLLED_QUADS:
         return tuple(mixed), 1
@@ -137,7 +145,7 @@ class DepthwiseDot(Windowed):
         window = window.banded(
             target, 4 * target.options.cache_bytes, 4, target.isa.dot_input or I8
         )
-        quads, repeats = _quads(window)
+        quads, repeats = _quads(target.isa, window)
         offset = _weight_offset(target.isa, operands) or 0
         filters = np.pad(operands.filters[..., 0] + np.int16(offset), [(0, 1), (0, 0), (0, 0)])
         lanes = _lane_channels(target.isa, len(filters) - 1)
@@ -213,7 +221,9 @@ class _StripEmitter:
 
     def emit(self, band: Band, column: Index) -> None:
         kernel, builder, window = self.kernel, self.builder, self.kernel.window
-        weights = self._weights(0) if kernel.repeats == 1 else []
+        # x86 multiplies by memory operands, so weights that would only spill stay where they are.
+        is_held = builder.isa.dot_input != U8 or 4 * len(kernel.quads) <= builder.isa.registers // 2
+        weights = self._weights(0) if kernel.repeats == 1 and is_held else []
         successors, offsets = self._successors(), self._offsets()
         top = window.corner(builder, band, band.first, column) + self.channel
         carried = {

@@ -67,7 +67,7 @@ class Isa:
     pick_bits: int = 4
     #: Whether float additions run on units of their own, while both FMA units are busy too.
     has_separate_adders: bool = False
-    #: Whether `floor_muladd` exists.
+    #: Whether `floor_muladd` and `truncating_muladd` exist.
     has_fma_round_down: bool = False
     #: Whether vector instructions take subnormal floats for zero.
     flushes_subnormals: bool = False
@@ -168,6 +168,10 @@ class Isa:
 
     def floor_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
         """Returns x * factor + addend on full vectors, rounded once toward minus infinity."""
+        raise NotImplementedError
+
+    def truncating_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
+        """Like `floor_muladd`, but rounds toward zero."""
         raise NotImplementedError
 
     def narrow(

@@ -15,6 +15,7 @@ from roundel.lang.values import Operand, Value, select
 BFLOAT_FEATURE = "avx512bf16"
 _ROUND_AS_USUAL = 4
 _ROUND_DOWN = 9
+_ROUND_TOWARD_ZERO = 11
 
 
 @cache
@@ -194,9 +195,15 @@ class Avx512(Avx2):
         return x.builder.intrinsic(intrinsic, x.type, x, exponent, *constants)
 
     def floor_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
+        return self._rounded_muladd(x, factor, addend, _ROUND_DOWN)
+
+    def truncating_muladd(self, x: Value, factor: Value, addend: Value) -> Value:
+        return self._rounded_muladd(x, factor, addend, _ROUND_TOWARD_ZERO)
+
+    def _rounded_muladd(self, x: Value, factor: Value, addend: Value, rounding: int) -> Value:
         c = "_mm512_fmadd_round_ps({0}, {1}, {2}, {3})"
         intrinsic = Intrinsic("llvm.x86.avx512.vfmadd.ps.512", c, "immintrin.h")
-        mode = x.builder.constant(I32, _ROUND_DOWN)
+        mode = x.builder.constant(I32, rounding)
         return x.builder.intrinsic(intrinsic, x.type, x, factor, addend, mode)
 
 
