@@ -202,6 +202,17 @@ def test_random_networks(seed):
     assert_runs_right(*random_network(seed), [HOST_TARGETS[seed % len(HOST_TARGETS)]])
 
 
+def test_strict_layers_share_their_quantization_and_keep_every_bit():
+    s = Sketch(dtype=F32)
+    x = s.add("GELU", rotated(s, layer_norm(s, s.operand([1, 11, 48])), 16))
+    first, second = layer(s, x), layer(s, x)
+    case = s.case(s.add("QUANTIZE", first, dtype=I8, quantization=Quantization.of(0.05)), second)
+    assert link(case.model).strict
+    steps = steps_of(case.model)
+    assert steps.count("QUANTIZE_TOKENS") == 1 and "GELU" not in steps
+    assert_agree(Session(case.model).run(*case.inputs), interpret(*case), tolerance=0)
+
+
 def test_a_quantized_embedding_table_does_not_make_floats_strict():
     s = Sketch(dtype=F32)
     rows = s.add("GATHER", s.operand([9, 16], I8, constant=True), s.given(int32s([3, 1, 8])))

@@ -55,7 +55,7 @@ def with_fused_patterns(graph: Graph, target: Target = TARGETS["portable"]) -> S
         for find in finders:
             if dataflow.is_available(op):
                 find(op, dataflow)
-    for op in () if graph.strict else dataflow.operators:
+    for op in () if graph.strict and not target.has_fast_vectors else dataflow.operators:
         if dataflow.is_available(op):
             fuse_token_quantization(op, dataflow, target)
     for op in () if graph.strict else dataflow.operators:

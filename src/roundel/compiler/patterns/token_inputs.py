@@ -78,10 +78,12 @@ def find_token_input(
     while (op := private_producer(x)) and _is_reshape(op):
         taken.append(op)
         x = op.node.operands[0]
-    if rotation := Rotation.of(private_producer(x), width):
+    # A fused rotation or norm sums in its own order, which strict floats forbid.
+    may_sum = not layers[0].node.strict
+    if rotation := Rotation.of(private_producer(x) if may_sum else None, width):
         taken.append(rotation.layer)
         x = rotation.layer.x
-    if found := _from_norm(x, width, dataflow):
+    if may_sum and (found := _from_norm(x, width, dataflow)):
         norm, operators = found
         return TokenInput([*operators, *reversed(taken)], rotation, norm)
     pending, limit = [x], len(taken) + _MAX_OPERATORS

@@ -168,7 +168,7 @@ class _RowLowering:
             x, gamma = operands
             factor = self._row_mean(square(x), rsqrt(add(RESULT, op.epsilon)))
             result = multiply(multiply(x, factor), gamma)
-        elif isinstance(op, Gelu) and self._is_only_scaled(op):
+        elif isinstance(op, Gelu) and not op.node.strict and self._is_only_scaled(op):
             result = coarse_gelu(*operands, op.approximate)
         else:
             result = expression_of(op, self.context.target, *operands)
