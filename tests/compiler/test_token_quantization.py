@@ -209,7 +209,8 @@ def test_strict_layers_share_their_quantization_and_keep_every_bit():
     case = s.case(s.add("QUANTIZE", first, dtype=I8, quantization=Quantization.of(0.05)), second)
     assert link(case.model).strict
     steps = steps_of(case.model)
-    assert steps.count("QUANTIZE_TOKENS") == 1 and "GELU" not in steps
+    assert steps.count("QUANTIZE_TOKENS") == 1
+    assert "GELU" not in steps
     assert_agree(Session(case.model).run(*case.inputs), interpret(*case), tolerance=0)
 
 
