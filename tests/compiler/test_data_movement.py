@@ -34,15 +34,16 @@ class Network(Sketch):
     def image(self, *shape):
         return self.given(self.random(self.dtype, shape), self.shared, shape)
 
+    def weights(self, *shape):
+        values = self.rng.normal(size=shape) / np.sqrt(np.prod(shape) / max(shape))
+        if self.dtype is F32:
+            return np.float32(values / 2)
+        stored = np.int8((values * 100).clip(-127, 127))
+        return Tensor.constant("weights", stored, Quantization.of(1 / 256))
+
     def conv(self, x, channels, side=1, op="CONV_2D"):
         shape = [channels, side, side, x.shape[3]] if op == "CONV_2D" else [1, side, side, channels]
-        weights = self.rng.normal(size=shape) / np.sqrt(np.prod(shape) / channels)
-        if self.dtype is F32:
-            filters = weights.astype(np.float32)
-        else:
-            stored = np.int8((weights * 200).clip(-127, 127))
-            filters = Tensor.constant("weights", stored, Quantization.of(1 / 256))
-        return self.add(op, x, filters, None, padding=Padding.SAME)
+        return self.add(op, x, self.weights(*shape), None, padding=Padding.SAME)
 
     def part(self, x, start, length, axis=3):
         begin = [start if n == axis else 0 for n in range(x.rank)]
@@ -180,3 +181,57 @@ def test_shifted_window_attention_is_one_kernel(images):
     case = s.case(s.add("BATCH_MATMUL", weights, v))
     assert steps_of(case.model) == ["FUSED_ATTENTION"]
     assert_native_agrees(*case, ["host"])
+
+
+@pytest.mark.parametrize(("taps", "channels"), [(2, 16), (1, 17)], ids=["phases", "col2im"])
+@pytest.mark.parametrize("dtype", [F32, I8])
+def test_a_transposed_convolution_writes_into_a_concatenation(dtype, taps, channels):
+    s = Network(dtype=dtype)
+    small, shape = s.conv(s.image(1, 3, 4, 4), 8), int32s([1, 6, 8, channels])
+    weights = s.weights(channels, taps, taps, 8)
+    large = s.add(
+        "TRANSPOSE_CONV",
+        shape,
+        weights,
+        small,
+        dtype=dtype,
+        quantization=s.shared,
+        stride_h=2,
+        stride_w=2,
+    )
+    joined = s.join(s.conv(s.image(1, 6, 8, 4), 16), large)
+    case = s.case(s.conv(joined, 4, 3), s.conv(small, 4, 3))
+    assert "CONCATENATION" not in steps_of(case.model)
+    assert_native_agrees(*case, ["host"])
+
+
+@pytest.mark.parametrize("rows", [11, Symbol("rows", 11).dim], ids=["static", "dynamic"])
+def test_a_layer_norm_is_one_kernel(rows):
+    s = Network()
+    x = s.given(s.random(F32, [2, rows, 37]) + 100, None, [2, rows, 37])
+    centred = s.add("SUB", x, s.add("MEAN", x, int32s([2]), keep_dims=True))
+    normal = s.add("RMS_NORM", centred, s.random(F32, [37]), epsilon=1e-5)
+    case = s.case(s.add("ADD", normal, s.random(F32, [37])))
+    assert "LAYER_NORM+ADD" in steps_of(case.model)
+    assert_native_agrees(*case, ["host"])
+
+
+def test_an_unfolding_of_patches_is_one_copy():
+    s = Network()
+    planes = s.transposed(s.image(1, 6, 10, 9), 0, 3, 1, 2)
+    patches = s.transposed(s.reshaped(planes, 27, 2, 5, 2), 0, 2, 1, 3)
+    case = s.case(s.transposed(s.reshaped(patches, 9, 15, 4), 2, 1, 0))
+    assert steps_of(case.model) == ["TRANSPOSES"]
+    assert_native_agrees(*case, ["host"])
+
+
+@pytest.mark.parametrize(("zero_point", "width"), [(-128, 32), (3, 32), (-110, 33)])
+def test_a_channel_gate_is_exact_for_every_pair_of_bytes(zero_point, width):
+    s, every_byte = Network(dtype=I8), np.arange(-128, 128, dtype=np.int8)
+    pixels = np.resize(every_byte, (1, 8, width, 1)).repeat(264, axis=3)
+    x = s.given(pixels, Quantization.of(0.0413, zero_point))
+    gate = s.given(np.resize(every_byte, (1, 1, 1, 264)), Quantization.of(1 / 256, -128))
+    gated = s.add("MUL", gate, x, quantization=Quantization.of(0.0291, zero_point // 2))
+    case = s.case(gated, s.add("ABS", x))
+    assert "CHANNEL_GATE" in steps_of(case.model)
+    assert_native_agrees(*case, next_target("gate"))

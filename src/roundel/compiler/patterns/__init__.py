@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from roundel.compiler.patterns.attention import FusedAttention
 from roundel.compiler.patterns.bcq_matmul import FusedBcqMatmul
+from roundel.compiler.patterns.channel_gate import ChannelGate
 from roundel.compiler.patterns.channel_shuffle import ChannelShuffle
 from roundel.compiler.patterns.filter_gradient import FilterGradient
 from roundel.compiler.patterns.gated_activation import GatedActivation
@@ -14,12 +15,14 @@ from roundel.compiler.patterns.gated_map import GatedMap
 from roundel.compiler.patterns.gathers import GatherOfConcatenated, GatherOfRuns
 from roundel.compiler.patterns.in_place_update import fuse_in_place_update
 from roundel.compiler.patterns.int8_cache import fuse_int8_cache_update
+from roundel.compiler.patterns.layer_norm import LayerNorm
 from roundel.compiler.patterns.lookup_table import FusedLookupTable
 from roundel.compiler.patterns.operator_graph import OperatorGraph
 from roundel.compiler.patterns.reductions import SumOfTerms, UnboundedExtreme
 from roundel.compiler.patterns.shared_weights import share_weights
 from roundel.compiler.patterns.tied_embedding import fuse_tied_embedding
 from roundel.compiler.patterns.token_quantization import fuse_token_quantization
+from roundel.compiler.patterns.transpose_chain import TransposeChain
 from roundel.compiler.patterns.value_range import ValueRange
 from roundel.ir import Graph
 from roundel.lang.targets import TARGETS, Target
@@ -40,6 +43,9 @@ _SMALL_FINDERS = (
     GatherOfRuns.fuse_ending_at,
     SumOfTerms.fuse_at,
     UnboundedExtreme.fuse_at,
+    LayerNorm.fuse_at,
+    ChannelGate.fuse_at,
+    TransposeChain.fuse_ending_at,
 )
 
 

@@ -122,10 +122,10 @@ def _from_norm(
         (x,) = computed
     if not _is_float(op) or op.x.shape[-1] != width:
         return None
-    return op, [*_centring(op.x, dataflow), op, *chain]
+    return op, [*centring(op.x, dataflow), op, *chain]
 
 
-def _centring(x: Tensor, dataflow: OperatorGraph) -> list[Operator]:
+def centring(x: Tensor, dataflow: OperatorGraph) -> list[Operator]:
     """Returns the MEAN and the SUB that make an RMS norm of x into a layer norm, if they do."""
     sub = dataflow.producer(x)
     if not isinstance(sub, Sub) or not dataflow.has_one_use(x) or not _is_float(sub):

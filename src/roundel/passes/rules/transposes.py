@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from roundel.ir import Dim, Shape, Tensor
+from roundel.ir import Tensor
 from roundel.ir.dims import divide_exactly, product
 from roundel.ops.nn.matmul import BatchMatMul, FullyConnected
 from roundel.ops.tensor.creation import ShapeOf
@@ -27,9 +27,7 @@ from roundel.passes.layout.permutation import (
     match_transpose,
     materialize,
 )
-
-#: A run of evenly spaced elements: how many, and their stride in the original tensor.
-_Run = tuple[Dim, Dim]
+from roundel.passes.layout.runs import transposed_runs
 
 
 @rule(f"remove_redundant_transpose {TRANSPOSE_PASSES}", Transpose, use=Use.ALWAYS)
@@ -46,46 +44,14 @@ def transpose_to_reshape(op: Transpose, g: Editor) -> Tensor:
     return copy_if_port(g, op.output, g.reshaped(op.x, op.output.shape))
 
 
-def _merge_contiguous(runs: Sequence[_Run]) -> list[_Run]:
-    merged: list[_Run] = []
-    for length, stride in runs:
-        if merged and merged[-1][1] == length * stride:
-            merged[-1] = merged[-1][0] * length, stride
-        elif length != 1:
-            merged.append((length, stride))
-    return merged
-
-
-def _runs_by_axis(permuted: Permuted, shape: Shape) -> list[list[_Run]]:
-    """Returns the runs that make up each axis once the transposed tensor is reshaped."""
-    lengths = permuted.source.shape
-    left = _merge_contiguous(
-        [(lengths[axis], product(lengths[axis + 1 :])) for axis in permuted.order]
-    )
-    axes: list[list[_Run]] = []
-    for dim in shape:
-        axes.append([])
-        wanted: Dim | None = dim
-        while wanted != 1:
-            if wanted is None or not left:
-                decline("the reshape cuts across an axis")
-            length, stride = left.pop(0)
-            if rest := divide_exactly(length, wanted):
-                if rest != 1:
-                    left.insert(0, (rest, stride))
-                length, stride = wanted, stride * rest
-            axes[-1].append((length, stride))
-            wanted = divide_exactly(wanted, length)
-    return axes
-
-
 @rule(f"remove_unnecessary_transpose {TRANSPOSE_PASSES}", Transpose, use=Use.ALWAYS)
 def remove_transpose_pair(op: Transpose, g: Editor) -> Tensor:
     """TRANSPOSE(RESHAPE(TRANSPOSE(x))) = RESHAPE(x), if the elements end in their first order"""
     first = match_transpose(g, match_reshape(g, op.x, shared=True).x, shared=True)
     require(0 not in op.x.shape and op.x.size == first.source.size, "the dimensions are not known")
-    axes = _runs_by_axis(first, op.x.shape)
-    runs = _merge_contiguous([run for axis in op.order for run in axes[axis]])
+    runs = transposed_runs([first, Permuted(op.x, op.order)])
+    if runs is None:
+        decline("the reshape cuts across an axis")
     require(len(runs) <= 1 and only_moves_data(op), "elements change places")
     return copy_if_port(g, op.output, g.reshaped(first.source, op.output.shape))
 

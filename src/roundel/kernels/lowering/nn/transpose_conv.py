@@ -14,7 +14,7 @@ from roundel.ir import Dim, DType, Symbol
 from roundel.ir.dims import bounds, ceil_div, maximum, product
 from roundel.kernels.arithmetic.formulas import add
 from roundel.kernels.control import Action, Repeat
-from roundel.kernels.copy import Copy
+from roundel.kernels.copy import Copy, dense_copy
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression
 from roundel.kernels.gemm.conv_gemm_plan import conv_gemm
@@ -22,7 +22,7 @@ from roundel.kernels.gemm.matmul import as_filters, matmul
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.nn.layer_operands import LayerOperands
-from roundel.kernels.lowering.registry import LoweringContext, always, lowers
+from roundel.kernels.lowering.registry import Layouts, LoweringContext, always, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.view import Border, View, require_static
 from roundel.lang.targets import Target
@@ -90,7 +90,13 @@ def _suits_phases(op: TransposedConvolution, layer: LayerOperands, target: Targe
     )
 
 
-@lowers(TransposeConv, TransposeConvWithBias, fuses_epilogue=always, shape_generic=True)
+@lowers(
+    TransposeConv,
+    TransposeConvWithBias,
+    layouts=Layouts.BORDERED,
+    fuses_epilogue=always,
+    shape_generic=True,
+)
 def transposed_convolution(op: TransposedConvolution, context: LoweringContext) -> list[Action]:
     layer = LayerOperands.of(op, context, context.view(op.operands[0]), lambda weights: weights)
     suits = _suits_phases(op, layer, context.target)
@@ -162,7 +168,9 @@ def _gemm_and_col2im(
             accumulator_type, (batch, rows, columns, vertical.taps, horizontal.taps, channels)
         )
         flat = products.reshaped([product([batch, rows, columns]), filters.shape[0]])
-        pixels = layer.x.reshaped([flat.shape[0], depth])
+        x, copies = (layer.x, []) if layer.x.border.is_empty else dense_copy(layer.x)
+        pixels = x.reshaped([flat.shape[0], depth])
+        actions += copies
         actions += matmul(context.target, pixels, plain, lambda e: Epilogue.of(flat, e))
 
         if abuts:
