@@ -40,6 +40,20 @@ def splitv_to_split(op: SplitV, g: Editor) -> Sequence[Tensor]:
     return g.add_node(make_node("SPLIT", [axis, op.x], *outputs, num_splits=op.num_splits))
 
 
+@rule("substitute_gather_to_slice", Gather, for_speed=True)
+def entry_to_slice(op: Gather, g: Editor) -> Tensor:
+    """GATHER(x, i) = RESHAPE(SLICE(x)), for one constant i"""
+    picked, x, axis = g.constant(op.indices, None), op.params, op.indexed_axes.start
+    require(picked.size == 1 and x.data is None and not op.batch_dims, "it is no single entry")
+    require(x.symbolic_value is None and 1 < x.rank <= _MAX_SLICE_RANK, "it is too small or large")
+    length, index = x.shape[axis], int(picked.item())
+    require(isinstance(length, int) and 0 <= index < length, "the index may not fit")
+    require(same_encoding(x, op.output), "the scales differ")
+    begin = int32([index if number == axis else 0 for number in range(x.rank)])
+    size = int32([1 if number == axis else -1 for number in range(x.rank)])
+    return reshaped(g, g.add("SLICE", x, begin, size), op.output.shape)
+
+
 @rule("substitute_gather_to_slice", Gather, use=Use.ALWAYS)
 def gather_to_slice(op: Gather, g: Editor) -> Tensor:
     """GATHER(x, [i, i + 1, ...]) = SLICE(x)"""
@@ -66,20 +80,6 @@ def merge_means(op: Mean, g: Editor) -> Tensor:
     axes = sorted({*first.reduced_axes, *(left[axis] for axis in op.reduced_axes)})
     mean = g.add("MEAN", first.x, int32(axes), keep_dims=first.keep_dims and op.keep_dims)
     return g.reshaped(mean, op.output.shape)
-
-
-@rule("substitute_gather_to_slice", Gather, for_speed=True)
-def entry_to_slice(op: Gather, g: Editor) -> Tensor:
-    """GATHER(x, i) = RESHAPE(SLICE(x)), for one constant i"""
-    picked, x, axis = g.constant(op.indices, None), op.params, op.indexed_axes.start
-    require(picked.size == 1 and x.data is None and not op.batch_dims, "it is no single entry")
-    require(x.symbolic_value is None and 1 < x.rank <= _MAX_SLICE_RANK, "it is too small or large")
-    length, index = x.shape[axis], int(picked.item())
-    require(isinstance(length, int) and 0 <= index < length, "the index may not fit")
-    require(same_encoding(x, op.output), "the scales differ")
-    begin = int32([index if number == axis else 0 for number in range(x.rank)])
-    size = int32([1 if number == axis else -1 for number in range(x.rank)])
-    return reshaped(g, g.add("SLICE", x, begin, size), op.output.shape)
 
 
 @rule("substitute_shuffle_to_gather", Reshaping, for_speed=True)
