@@ -57,7 +57,7 @@ def test_its_errors_are_those_of_the_plain_sum_whatever_the_scales(rng):
 def test_rows_that_cannot_be_scaled_get_the_plain_sum(rng):
     model = dense(rng.normal(size=(CHANNELS, DEPTH)) / 16)
     session = Session(model, target=PAIRED)
-    for odd in (np.inf, -np.inf, np.nan, 1e36, None):
+    for odd in (np.inf, -np.inf, np.nan, -3e38, None):
         x = rng.standard_normal((23, DEPTH), np.float32)
         x[9] *= 1 if odd else 1e-30
         x[9, 40] = odd or 0

@@ -16,7 +16,7 @@ from roundel.ir import Array
 #: A weight this far below its channel's root mean square all but ignores its input. About 1% of
 #: normally distributed weights are, and no channel may have more than this share of them.
 _NEGLIGIBLE, _MAX_NEGLIGIBLE_SHARE = 2.0**-6, 0.25
-_MAX_EXPONENT = 120
+_MAX_EXPONENT = 110
 #: Pieces of this many weights stay in the cache between passes.
 _PIECE = 1 << 16
 

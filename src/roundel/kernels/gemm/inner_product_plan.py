@@ -39,6 +39,8 @@ _MAX_RELATIVE_COST = 0.95
 _BAND_SIZES = 0.75, 12
 #: Weights that no cache holds arrive in time if each pass over them serves this many pixels.
 _PIXELS_PER_PASS = 128
+#: Inputs shrink by this, or the largest floats would overflow among weights that were scaled up.
+_HEADROOM = np.float32(2**12)
 
 
 @Formula
@@ -74,7 +76,8 @@ def inner_product_gemm(
     window = _banded(target, window, 4 * length, weight_bytes, tile.band_multiple)
     lines = prefetch_lines(target, window, tile, 4 * microkernel.span, weight_bytes)
     panels = _packed_panels(microkernel, operands, scales, tile.channels)
-    sums = _rescaled(RESULT, View.constant(scales.channel_scales), operands.bias or 0.0)
+    channel_scales = View.constant(scales.channel_scales * _HEADROOM)
+    sums = _rescaled(RESULT, channel_scales, operands.bias or 0.0)
     rows = minimum(window.band_rows or window.outputs[0], window.outputs[0])
     return InnerProductGemm(
         window,
@@ -87,7 +90,7 @@ def inner_product_gemm(
         None,
         by_channels,
         window_loop=window_loop,
-        input_scales=View.constant(scales.input_scales),
+        input_scales=View.constant(scales.input_scales / _HEADROOM),
         packed=View.scratch(DType.FLOAT32, (rows, window.outputs[1], length)),
         is_paired=View.scratch(DType.FLOAT32, (target.isa.lanes,)),
     )
