@@ -96,6 +96,9 @@ class LanguageMetadata:
 
 
 def read_sampling(settings: JsonSettings) -> SamplingSettings:
+    # Some servers write -1 for no limit.
+    if settings.get("top_k") == -1:
+        settings = settings.updated({"top_k": 0})
     try:
         return SamplingSettings(*(settings.get(entry.name) for entry in fields(SamplingSettings)))
     except OptionError as error:

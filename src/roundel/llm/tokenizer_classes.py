@@ -6,26 +6,19 @@ A class keeps the file's vocabulary and merges, but has its own steps around the
 
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from roundel.llm.gguf.pre_tokenizers import PRE_TOKENIZERS
 from roundel.llm.settings import JsonSettings
-
-Definition = dict[str, Any]
-
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_END_OF_TEXT = "<|endoftext|>"
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+from roundel.llm.tokenizer_steps import (
+    SPACE_MARK,
+    Definition,
+    regex_split,
+    replacement,
+    sentencepiece_decoder,
 )
 
-
-def _replace(old: str, new: str) -> Definition:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}
-
-
-def _split(pattern: Definition, behavior: str) -> Definition:
-    return {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": False}
+_END_OF_TEXT = "<|endoftext|>"
 
 
 def _byte_level(options: JsonSettings, *, use_regex: bool) -> Definition:
@@ -33,25 +26,25 @@ def _byte_level(options: JsonSettings, *, use_regex: bool) -> Definition:
     return {"type": "ByteLevel", "trim_offsets": True, **flags}
 
 
-def _sentencepiece_decoder(*more: Definition) -> Definition:
-    steps = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, *more]
-    return {"type": "Sequence", "decoders": steps}
-
-
 def _llama(options: JsonSettings) -> Definition:
-    scheme, strip = "never", []
+    scheme = "never"
     if options.get("add_prefix_space") is None or options.flag("add_prefix_space"):
         # A legacy tokenizer puts a space after every special token too.
         scheme = "always" if options.flag("legacy") else "first"
-        strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}]
-    spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}
-    return {"normalizer": None, "pre_tokenizer": spaces, "decoder": _sentencepiece_decoder(*strip)}
+    spaces = {
+        "type": "Metaspace",
+        "replacement": SPACE_MARK,
+        "prepend_scheme": scheme,
+        "split": False,
+    }
+    decoder = sentencepiece_decoder(strips_prefix=scheme != "never")
+    return {"normalizer": None, "pre_tokenizer": spaces, "decoder": decoder}
 
 
 def _gemma(options: JsonSettings) -> Definition:
     # No space is left for its class's pre-tokenizer to split at.
-    normalizer = _replace(" ", _SPACE)
-    return {"normalizer": normalizer, "pre_tokenizer": None, "decoder": _sentencepiece_decoder()}
+    normalizer, decoder = replacement(" ", SPACE_MARK), sentencepiece_decoder(strips_prefix=False)
+    return {"normalizer": normalizer, "pre_tokenizer": None, "decoder": decoder}
 
 
 def _gpt2(options: JsonSettings) -> Definition:
@@ -61,7 +54,7 @@ def _gpt2(options: JsonSettings) -> Definition:
 
 def _qwen2(options: JsonSettings) -> Definition:
     level = _byte_level(options, use_regex=False)
-    steps = [_split({"Regex": _QWEN_WORDS}, "Isolated"), level]
+    steps = [*map(regex_split, PRE_TOKENIZERS["qwen2"].patterns), level]
     return {
         "normalizer": {"type": "NFC"},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},

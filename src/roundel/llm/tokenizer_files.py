@@ -13,7 +13,8 @@ from roundel.llm.decoding.sampling import SamplingSettings
 from roundel.llm.metadata import LanguageMetadata, pack_tokenizer, read_sampling
 from roundel.llm.settings import JsonSettings
 from roundel.llm.tokenizer import Tokenizer
-from roundel.llm.tokenizer_classes import Definition, tokenizer_class
+from roundel.llm.tokenizer_classes import tokenizer_class
+from roundel.llm.tokenizer_steps import Definition
 
 #: In the order in which those that the vocabulary lacks are added to it.
 _NAMED_TOKENS = tuple(f"{n}_token" for n in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -152,7 +153,4 @@ def _sampling(generation: JsonSettings) -> SamplingSettings:
     if generation.flag("do_sample"):
         defaults = {key: generation.get(key, value) for key, value in _SAMPLING_DEFAULTS.items()}
         entries = {**generation.entries, **defaults}
-        # Some servers write -1 for no limit.
-        if entries["top_k"] == -1:
-            entries["top_k"] = 0
     return read_sampling(JsonSettings(generation.name, entries))

@@ -8,8 +8,13 @@ from roundel.llm.gguf.pre_tokenizers import PRE_TOKENIZERS
 from roundel.llm.metadata import LanguageMetadata, pack_tokenizer, read_sampling
 from roundel.llm.settings import JsonSettings
 from roundel.llm.tokenizer import Tokenizer
-
-Definition = dict[str, Any]
+from roundel.llm.tokenizer_steps import (
+    SPACE_MARK,
+    Definition,
+    regex_split,
+    replacement,
+    sentencepiece_decoder,
+)
 
 _KEY = "tokenizer.ggml."
 #: GGUF's numbers for the types of token.
@@ -34,7 +39,6 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
-_SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 #: No longer piece of a SentencePiece vocabulary is made by merging, which bounds the time to load.
 _LONGEST_MERGE = 512
 
@@ -90,8 +94,6 @@ def read_language(metadata: JsonSettings, context: int) -> LanguageMetadata:
     Tokenizer(text)
     ends = [*map(vocabulary.named, ("eos", "eot", "eom")), *_END_TOKENS]
     sampling = {name: metadata.get(f"general.sampling.{k}") for name, k in _SAMPLING_KEYS.items()}
-    if sampling["top_k"] == -1:
-        sampling["top_k"] = 0
     return LanguageMetadata(
         context,
         tuple(sorted({vocabulary.tokens[piece] for piece in ends if piece in vocabulary.tokens})),
@@ -111,10 +113,7 @@ def _byte_level(vocabulary: _Vocabulary) -> Definition:
             f"the pre-tokenizer {name!r:.40} is not supported",
             remedy=f"convert the checkpoint itself. Roundel has {', '.join(PRE_TOKENIZERS)}",
         )
-    splits = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in pre_tokenizer.patterns
-    ]
+    splits = map(regex_split, pre_tokenizer.patterns)
     flags = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
     byte_level = {"type": "ByteLevel", **flags}
     return {
@@ -133,14 +132,9 @@ def _byte_level(vocabulary: _Vocabulary) -> Definition:
 
 
 def _sentencepiece(vocabulary: _Vocabulary, *, strips_spaces: bool) -> Definition:
-    def replacement(old: str, new: str) -> Definition:
-        return {"type": "Replace", "pattern": {"String": old}, "content": new}
-
-    normalizers = [replacement(" ", _SPACE_MARK)]
-    decoders = [replacement(_SPACE_MARK, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if vocabulary.keys.flag("add_space_prefix", default=True):
-        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE_MARK})
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    normalizers = [replacement(" ", SPACE_MARK)]
+    if adds_prefix := vocabulary.keys.flag("add_space_prefix", default=True):
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
     added = _added_tokens(vocabulary)
     # Phi-3's markers swallow the spaces after them, which GGUF cannot say.
     for token in added if strips_spaces else ():
@@ -150,7 +144,7 @@ def _sentencepiece(vocabulary: _Vocabulary, *, strips_spaces: bool) -> Definitio
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": None,
         "post_processor": _post_processor(vocabulary, adds_bos=True),
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "decoder": sentencepiece_decoder(strips_prefix=adds_prefix),
         "model": {
             "type": "BPE",
             "vocab": vocabulary.tokens,
