@@ -38,7 +38,7 @@ def build_timer(folder: Path) -> Path:
     timer, sdk = folder / "c_api", folder / "sdk"
     if not timer.exists():
         write_sdk(sdk, platform_named(None))
-        source = Path(__file__).with_suffix(".c")
+        source = Path(__file__).parent / "common" / "time_c_api.c"
         linking = [f"-L{sdk}/lib", "-lnnfw-dev", f"-Wl,-rpath,{sdk}/lib", "-o", str(timer)]
         subprocess.run(["cc", "-O2", f"-I{sdk}/include/nnfw", str(source), *linking], check=True)
     return timer

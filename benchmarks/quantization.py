@@ -25,6 +25,7 @@ from common.quantization_data import (
 
 import roundel
 from roundel.analysis.bench import cpu_name, time_interleaved
+from roundel.analysis.peers import onnxruntime_session, turn_off_telemetry
 from roundel.data.values import as_stored
 from roundel.ir import Array
 from roundel.runtime.host import choose_target
@@ -96,7 +97,8 @@ def resnet_photos(corpus: Path, calibration: int = 128, held_out: int = 1000) ->
 
 def onnxruntime_outputs(original: Path, split: Split, method: str) -> Array:
     """Returns the outputs of the per-channel int8 model from onnxruntime's static quantizer."""
-    from onnxruntime import InferenceSession, SessionOptions, quantization
+    turn_off_telemetry()
+    from onnxruntime import quantization
 
     folded, quantized = original.with_stem("folded"), original.with_stem("theirs")
     feeds = ({"image": x[None]} for x in split.calibration)
@@ -109,9 +111,7 @@ def onnxruntime_outputs(original: Path, split: Split, method: str) -> Array:
             per_channel=True,
             calibrate_method=quantization.CalibrationMethod[method],
         )
-    options = SessionOptions()
-    options.intra_op_num_threads = 1
-    session = InferenceSession(quantized, options)
+    session = onnxruntime_session(quantized)
     return np.concatenate([session.run(None, {"image": x[None]})[0] for x in split.held_out])
 
 

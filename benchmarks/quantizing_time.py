@@ -32,7 +32,8 @@ _ROUNDEL = _SCRIPT.format(
 )
 _NNCF = _SCRIPT.format(
     # NNCF imports much as it goes, so it first quantizes a tiny model.
-    imports="import nncf, openvino, openvino.opset13 as ops\n"
+    imports="sys.modules['openvino_telemetry'] = None\n"
+    "import nncf, openvino, openvino.opset13 as ops\n"
     "x, ones = ops.parameter([4, 4], np.float32), np.ones((4, 4), np.float32)\n"
     "tiny = openvino.Model(ops.matmul(x, ones, False, True), [x])\n"
     "nncf.quantize(tiny, nncf.Dataset([ones]), subset_size=1)",

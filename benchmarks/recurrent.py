@@ -14,10 +14,10 @@ from timeit import Timer
 
 import numpy as np
 import onnx
-import onnxruntime
 from common.command import finish
 
 import roundel
+from roundel.analysis.peers import onnxruntime_session
 from roundel.ir import Array
 
 GOAL = 1.5
@@ -89,9 +89,7 @@ def measure(case: Case, path: Path) -> Iterator[str]:
     """Prints a row for each number of steps, and yields the missed goals."""
     label, text, constants, input_sets = case
     save(text, constants, path)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session, peer = roundel.Session(path, threads=1), onnxruntime.InferenceSession(path, options)
+    session, peer = roundel.Session(path, threads=1), onnxruntime_session(path)
     for steps, inputs in input_sets.items():
         calls = partial(session.run, *inputs.values()), partial(peer.run, None, inputs)
         np.testing.assert_allclose(calls[0]()[0], calls[1]()[0], atol=1e-4)

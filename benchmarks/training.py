@@ -34,10 +34,10 @@ from roundel.ops.core.linking import link
 from roundel.runtime.host import choose_target
 from roundel.runtime.profile import time_steps
 from roundel.training.network import Network
-from roundel.training.parameters import ModelWeights, with_parameters
 from roundel.training.settings import CATEGORICAL, Settings
 from roundel.training.step import StepBuilder
 from roundel.training.trainer import Trainer
+from roundel.training.weights.parameters import ModelWeights, with_parameters
 
 RATES = {"sgd": 0.01, "adam": 0.0001}
 COMPARED_STEPS = 20

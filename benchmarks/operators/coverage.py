@@ -6,7 +6,7 @@ from operators.catalog import CASES
 from roundel.formats.onnx.contrib import CONTRIB
 from roundel.formats.onnx.converters import CONVERTERS
 from roundel.formats.onnx.definitions import has_body
-from roundel.ops.core.declaration import OPERATORS
+from roundel.ops.core.registry import OPERATORS
 
 NO_REASON = "No reason is given"
 _REASONS = {

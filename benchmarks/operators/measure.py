@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
 
 import roundel
 from operators.catalog import Case
-from roundel.analysis.peers import Run, open_peer
+from roundel.analysis.peers import Run, open_peer, turn_off_telemetry
 from roundel.formats.source import ModelFile
 from tests.support.engines import litert_reference
 
@@ -70,6 +69,9 @@ def _race(
 
 
 def measure(case: Case, folder: Path) -> Timing:
+    turn_off_telemetry()
+    import onnxruntime
+
     onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
     path, peer = folder / f"model.{case.format}", _PEERS[case.format]
     # An earlier session may still map the file, so it is replaced and not overwritten.

@@ -6,6 +6,7 @@ Usage: python benchmarks/peers/onnxruntime_tools.py SOURCE RESULT {4bit,optimize
 
 import argparse
 import logging
+import os
 from pathlib import Path
 
 import onnx
@@ -19,6 +20,7 @@ def main() -> None:
     parser.add_argument("--accuracy-level", type=int, help="4 lets the inputs be rounded to int8")
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if arguments.form == "4bit":
         from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 

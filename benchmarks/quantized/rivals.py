@@ -8,7 +8,13 @@ from time import process_time
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from roundel.analysis.peers import Run, open_peer, openvino_run, turn_off_telemetry
+from roundel.analysis.peers import (
+    Run,
+    onnxruntime_session,
+    open_peer,
+    openvino_run,
+    turn_off_telemetry,
+)
 from roundel.formats.source import ModelFile
 from roundel.ir import Array
 
@@ -23,7 +29,7 @@ class Quantized(NamedTuple):
 
 def _onnxruntime(original: Path, path: Path, samples: Calibration, is_transformer: bool) -> None:
     import onnx
-    from onnxruntime import InferenceSession, quantization
+    from onnxruntime import quantization
 
     logging.disable(logging.WARNING)
     if is_transformer:
@@ -36,7 +42,7 @@ def _onnxruntime(original: Path, path: Path, samples: Calibration, is_transforme
     if model.opset_import[0].version < 13:
         onnx.save(onnx.version_converter.convert_version(model, 13), original := path)
     quantization.quant_pre_process(original, path, skip_symbolic_shape=True)
-    names = [port.name for port in InferenceSession(path).get_inputs()]
+    names = [port.name for port in onnxruntime_session(path).get_inputs()]
     feeds = (dict(zip(names, inputs, strict=True)) for inputs in samples)
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     quantization.quantize_static(

@@ -46,6 +46,8 @@ def open_engine(engine: str, path: str) -> Run:
         import roundel
 
         return roundel.Session(path).run
+    # This does without `roundel.analysis.peers`, whose import would count against onnxruntime.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
+from typing import Any
 
 from roundel.errors import OptionError, RoundelError, UnsupportedError
 from roundel.extras import install_hint
@@ -68,18 +69,24 @@ def _onert(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
 
 
 def _onnxruntime(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
-    import onnxruntime
-
     twin = Path(file.name) if file.format == "onnx" else Path(file.name).with_suffix(".onnx")
     if not twin.is_file():
         raise OptionError(
             "onnxruntime reads only ONNX", remedy=f"put the same model's ONNX export at {twin}"
         )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    session = onnxruntime.InferenceSession(twin, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime_session(twin, threads)
     names = [port.name for port in session.get_inputs()]
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+def onnxruntime_session(path: Path, threads: int = 1) -> Any:
+    """Opens a file in onnxruntime, on the CPU."""
+    turn_off_telemetry()
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def _openvino(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
@@ -92,6 +99,7 @@ def _openvino(file: ModelFile, inputs: Sequence[Array], threads: int) -> Run:
 
 def openvino_run(path: Path, inputs: Sequence[Array], threads: int = 1) -> Run:
     """Opens a file in OpenVINO, which is fastest if it is given the shapes of the `inputs`."""
+    turn_off_telemetry()
     import openvino
 
     core = openvino.Core()
