@@ -11,8 +11,8 @@ from fuzz.differential.error_bounds import error_bounds_of
 from roundel import reference
 from roundel.ir import Array, Graph, Node
 from roundel.ir.state import State
-from roundel.ops.core.declaration import declaration_of
 from roundel.ops.core.linking import link
+from roundel.ops.core.registry import declaration_of
 
 #: The expected value of each output in each run.
 Expectations = list[list[BoundedValue]]

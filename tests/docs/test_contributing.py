@@ -16,7 +16,7 @@ from roundel.lang.targets import TARGETS
 from roundel.ops import OPERATORS
 from roundel.ops.control.custom_call import CallCustom
 from roundel.ops.control.dimensions import ReadDims
-from roundel.ops.core.declaration import operator
+from roundel.ops.core.registry import operator
 from roundel.ops.math.unary import UnaryFunction
 from roundel.passes.engine.registry import REWRITES
 from roundel.runtime.host import available_targets

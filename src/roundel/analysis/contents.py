@@ -81,7 +81,7 @@ def constants(model: Model) -> Iterator[tuple[str, Array]]:
     """
     used: set[str] = set()
     repeats: Counter[str] = Counter()
-    for tensor in (t for graph in model.graphs for t in graph.tensors):
+    for tensor in model.all_tensors:
         if tensor.data is not None:
             # A zip archive would cut a name at a null, and cannot hold a very long one.
             key = name = tensor.name.replace("\0", "")[:1000]

@@ -7,12 +7,11 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
-from itertools import accumulate
 from typing import Any
 
 from roundel.analysis.contents import options_of
 from roundel.compiler.entry import program_functions
-from roundel.compiler.memory.greedy import aligned, assign_regions, plan_arena
+from roundel.compiler.memory.greedy import aligned, lay_out_regions, plan_arena
 from roundel.compiler.memory.liveness import Liveness
 from roundel.compiler.pipeline import Stages, run_stages_as_declared
 from roundel.compiler.program import Call, Port, Temporary
@@ -204,12 +203,7 @@ def _arena_plan(temporaries: Sequence[Temporary]) -> tuple[list[int], int]:
     """Returns the offsets and the size that `prepare` arrives at, for the symbols' hints."""
     if is_static(temporary.size for temporary in temporaries):
         return plan_arena(temporaries, {})
-    regions = assign_regions(temporaries)
-    sizes = [0] * len(set(regions))
-    for region, temporary in zip(regions, temporaries, strict=True):
-        sizes[region] = max(sizes[region], aligned(size_hint(temporary.size)))
-    starts = [0, *accumulate(sizes)]
-    return [starts[region] for region in regions], starts[-1]
+    return lay_out_regions(temporaries, lambda sizes: aligned(max(0, *map(size_hint, sizes))), 0)
 
 
 def _functions(calls: Sequence[Tree[Call | ShapeAction]]) -> Iterator[str]:

@@ -90,7 +90,7 @@ def _scalar(tensor: Tensor, inferrer: Inferrer) -> Dim | None:
 class _Counter:
     def __init__(self, model: Model, input_shapes: Sequence[Shape]) -> None:
         self.symbols = symbols_in(dim for shape in input_shapes for dim in shape)
-        self.declared = {tensor for graph in model.graphs for tensor in graph.tensors}
+        self.declared = set(model.all_tensors)
         self.by_node: dict[Tensor, Dim | None] = {}
         self.iterations: dict[Tensor, Dim | None] = {}
 

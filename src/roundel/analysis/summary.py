@@ -147,7 +147,7 @@ def summarize(file: ModelFile, input_shapes: InputShapes | None = None) -> Summa
     shown = inference.graph if input_shapes is None else sized.graph
 
     macs = count_macs(model, [port.shape for port in ports]).by_kind
-    counts = Counter(node.kind for graph in model.graphs for node in graph.nodes)
+    counts = Counter(node.kind for node in model.all_nodes)
     operators = [OperatorUse(kind, n, macs.get(kind, 0)) for kind, n in counts.most_common()]
     return Summary(
         file.name,

@@ -7,7 +7,7 @@ from typing import Any
 
 from roundel.cli.console import say, show_table
 from roundel.cli.part_report import show_parts
-from roundel.quantization.result import QuantizationResult, relative_error
+from roundel.quantization.result import QuantizationResult
 
 _MAX_LAYERS_SHOWN = 20
 
@@ -83,7 +83,7 @@ def show_result(
     rows = [
         [
             difference.name,
-            f"{relative_error(difference):.2%}",
+            f"{difference.error:.2%}",
             f"{difference.sqnr:.1f} dB",
             f"{difference.max_error:.3g}",
             "" if difference.top1_match is None else f"{difference.top1_match:.1%}",

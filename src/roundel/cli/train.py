@@ -161,7 +161,7 @@ def train(
 
 def _show_layers(model: Path, as_json: bool) -> None:
     from roundel.api.model import inlined_ir_of
-    from roundel.training.parameters import ModelWeights
+    from roundel.training.weights.parameters import ModelWeights
 
     layers = ModelWeights(inlined_ir_of(model)).layers
     reports: list[dict[str, Any]] = [

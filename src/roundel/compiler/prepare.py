@@ -4,7 +4,9 @@ It gives the symbols their values, checks the guards, works out the outputs' sha
 the arena. So a new shape costs microseconds, and needs neither the compiler nor Python.
 """
 
-from roundel.compiler.memory.greedy import assign_regions, plan_arena
+from collections.abc import Sequence
+
+from roundel.compiler.memory.greedy import lay_out_regions, plan_arena
 from roundel.compiler.program import ALIGNMENT, POOL_SLOTS, SHAPES_REFUSED, Program
 from roundel.compiler.table_code import TableCode
 from roundel.ir import Dim, Symbol
@@ -77,23 +79,21 @@ def _lay_out_arena(code: TableCode, program: Program) -> None:
         if slot not in program.blocks
     }
     temporaries = list(slots.values())
-    offsets: list[Index]
+
+    def region_size(sizes: list[Dim]) -> Index:
+        # A size in a branch that is not taken may even be negative.
+        largest = code.int64(0)
+        for size in sizes:
+            largest = maximum(largest, code.size(size))
+        return (largest + (ALIGNMENT - 1)) & -ALIGNMENT
+
+    offsets: Sequence[Index]
+    total: Index
     if is_static(temporary.size for temporary in temporaries):
-        planned, total = plan_arena(temporaries, {}, parallel=manifest.parallel_calls > 0)
-        offsets = [*planned, total]
+        offsets, total = plan_arena(temporaries, {}, parallel=manifest.parallel_calls > 0)
     else:
-        regions = assign_regions(temporaries)
-        sizes: list[dict[Dim, None]] = [{} for _ in set(regions)]
-        for region, temporary in zip(regions, temporaries, strict=True):
-            sizes[region][temporary.size] = None
-        starts: list[Index] = [0]
-        for members in sizes:
-            # A size in a branch that is not taken may even be negative.
-            largest = code.int64(0)
-            for size in members:
-                largest = maximum(largest, code.size(size))
-            starts.append(starts[-1] + ((largest + (ALIGNMENT - 1)) & -ALIGNMENT))
-        offsets = [*(starts[region] for region in regions), starts[-1]]
-    base = code.reserve(0, offsets.pop())
+        start: Index = 0
+        offsets, total = lay_out_regions(temporaries, region_size, start)
+    base = code.reserve(0, total)
     for slot, offset in zip(slots, offsets, strict=True):
         code.store(slot, base + offset)

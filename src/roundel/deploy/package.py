@@ -120,11 +120,11 @@ def _resized(model: Model, shapes: InputShapes) -> Variants:
             remedy="declare the dynamic axes of its outputs in the model",
         )
     subject = LazyGraph(with_input_shapes(model, shapes), float_io=False)
-    ranks = (
+    ranks, declared_ranks = (
         [len(port.shape) for port in (*interface.inputs, *interface.outputs)]
         for interface in (subject.interface, LazyGraph(model, float_io=False).interface)
     )
-    if next(ranks) != next(ranks):
+    if ranks != declared_ranks:
         raise OptionError(
             f"the shapes {shapes} change the rank of an input or an output",
             remedy="make that model with roundel edit, and compile it",

@@ -96,7 +96,7 @@ def _refusals(manifest: Manifest) -> tuple[str, ...]:
 
 def _faults(manifest: Manifest) -> tuple[str, ...]:
     kernels = (
-        f"{_escaped(label)}: {problem}{remedy and '; '}{remedy}"
+        f"{_escaped(label)}: {problem}" + (f"; {remedy}" if remedy else "")
         for label, problem, remedy in manifest.faults
     )
     remedy = "run such inputs with a Session of the model itself"

@@ -10,6 +10,7 @@ The module imports `memory`, `__memory_base`, `__stack_pointer` and its undefine
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from roundel.formats.varint import decode_varint, encode_varint
 from roundel.runtime.codegen.linker import LinkError
 
 _HEADER = b"\0asm\1\0\0\0"
@@ -41,12 +42,10 @@ class _Reader:
         return self.content[self.position - size : self.position]
 
     def number(self, *, signed: bool = False) -> int:
-        """Reads LEB128."""
-        value, bits, byte = 0, 0, 0x80
-        while byte & 0x80:
-            (byte,) = self.take(1)
-            value, bits = value | (byte & 0x7F) << bits, bits + 7
-        return value - (1 << bits) if signed and byte & 0x40 else value
+        start = self.position
+        value, self.position = decode_varint(self.content, start)
+        bits = 7 * (self.position - start)
+        return value - (1 << bits) if signed and value >> (bits - 1) else value
 
     def sized(self) -> bytes:
         return self.take(self.number())
@@ -113,8 +112,9 @@ class _Object:
     def _read_symbol(self, reader: _Reader) -> _Symbol:
         kind, flags = reader.number(), reader.number()
         if kind == _DATA_SYMBOL:
-            name, segment, offset, _ = reader.name(), *(reader.number() for _ in range(3))
-            return _Symbol(str(name), flags, int(segment), int(offset))
+            name, segment, offset = reader.name(), reader.number(), reader.number()
+            reader.number()  # The size.
+            return _Symbol(name, flags, segment, offset)
         number = reader.number()
         is_named = kind != _SECTION_SYMBOL and (flags & _EXPLICIT_NAME or not flags & _UNDEFINED)
         symbol = _Symbol(reader.name() if is_named else "", flags, number)
@@ -139,7 +139,7 @@ class _Object:
                     value += relocations.number(signed=True)
                 else:
                     raise LinkError(f"relocation {kind} is not supported")
-                code[offset : offset + _PADDED_BYTES] = _number(value, _PADDED_BYTES)
+                code[offset : offset + _PADDED_BYTES] = encode_varint(value, _PADDED_BYTES)
         reader = _Reader(bytes(code))
         return reader.vector(reader.sized)
 
@@ -147,7 +147,9 @@ class _Object:
 def _append_segment(reader: _Reader, data: bytearray) -> int:
     """Returns the segment's offset in `data`."""
     # Its flags, and its place in the object as `i32.const N; end`.
-    reader.take(2), reader.number(), reader.take(1)
+    reader.take(2)
+    reader.number()
+    reader.take(1)
     data += bytes(-len(data) % _DATA_ALIGNMENT)
     start = len(data)
     data += reader.sized()
@@ -178,15 +180,22 @@ def link_module(objects: Sequence[bytes], exports: Iterable[str]) -> bytes:
     import_entries = [
         _import("memory", _MEMORY, b"\0\0"),
         *(_import(name, _GLOBAL, type) for name, type in _GLOBALS.items()),
-        *(_import(name, _FUNCTION, _number(types.index(type))) for name, type in imports.items()),
+        *(
+            _import(name, _FUNCTION, encode_varint(types.index(type)))
+            for name, type in imports.items()
+        ),
     ]
-    export_entries = [_name(name) + bytes([_FUNCTION]) + _number(by_name[name]) for name in exports]
+    export_entries = [
+        _name(name) + bytes([_FUNCTION]) + encode_varint(by_name[name]) for name in exports
+    ]
     # Profilers and stack traces show these.
-    names = [_number(n) + _name(file.functions[own].name) for (file, own), n in numbers.items()]
+    names = [
+        encode_varint(n) + _name(file.functions[own].name) for (file, own), n in numbers.items()
+    ]
     sections = [
         (_TYPES, _vector(types)),
         (_IMPORTS, _vector(import_entries)),
-        (_FUNCTIONS, _vector([_number(types.index(type)) for type in function_types])),
+        (_FUNCTIONS, _vector([encode_varint(types.index(type)) for type in function_types])),
         (_EXPORTS, _vector(export_entries)),
         (_CODE, _vector(list(map(_sized, bodies)))),
         (_CUSTOM, _name("name") + bytes([_FUNCTION_NAMES]) + _sized(_vector(names))),
@@ -199,14 +208,8 @@ def _import(name: str, kind: int, description: bytes) -> bytes:
     return _name("env") + _name(name) + bytes([kind]) + description
 
 
-def _number(value: int, length: int = 1) -> bytes:
-    """Writes LEB128, in at least `length` bytes."""
-    length = max(length, (value.bit_length() + 6) // 7)
-    return bytes(value >> 7 * n & 0x7F | (0x80 if n < length - 1 else 0) for n in range(length))
-
-
 def _sized(content: bytes) -> bytes:
-    return _number(len(content)) + content
+    return encode_varint(len(content)) + content
 
 
 def _name(text: str) -> bytes:
@@ -214,4 +217,4 @@ def _name(text: str) -> bytes:
 
 
 def _vector(items: Sequence[bytes]) -> bytes:
-    return _number(len(items)) + b"".join(items)
+    return encode_varint(len(items)) + b"".join(items)

@@ -141,7 +141,7 @@ def compare(
 
 
 def _is_float(model: Model) -> bool:
-    tensors = (tensor for graph in model.graphs for tensor in graph.tensors)
+    tensors = model.all_tensors
     plain = (DType.FLOAT32, DType.INT32, DType.INT64, DType.BOOL, DType.STRING, DType.RESOURCE)
     return all(tensor.dtype in plain for tensor in tensors)
 

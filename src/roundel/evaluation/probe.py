@@ -43,7 +43,7 @@ def is_streaming(model: Model) -> bool:
         declaration = OPERATORS.get(node.kind, Operator)
         return not issubclass(declaration, Recurrent) or declaration(node).steps == 1
 
-    return any(carries_state(node) for graph in model.graphs for node in graph.nodes)
+    return any(carries_state(node) for node in model.all_nodes)
 
 
 class ActivationProbe:

@@ -14,11 +14,11 @@ from roundel.evaluation.subgraphs import (
     activations,
     arguments_of,
     callees,
-    downstream,
     is_replayable,
 )
 from roundel.formats.flatbuffer.calls import called_graphs
 from roundel.ir import Array, Dim, Model, Node, Shape, Signature, Symbol, Tensor
+from roundel.ir.analysis import downstream
 from roundel.ir.state import State
 from roundel.ops import declaration_of
 from roundel.ops.control.control_flow import If, While

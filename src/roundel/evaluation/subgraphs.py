@@ -71,12 +71,3 @@ def variable_uses(graph: Graph) -> Iterator[tuple[str, Node]]:
             names[handle.output] = handle.key
         elif node.op in ("READ_VARIABLE", "ASSIGN_VARIABLE") and node.operands[0] in names:
             yield names[node.operands[0]], node
-
-
-def downstream(graph: Graph, sources: Iterable[Tensor]) -> set[Tensor]:
-    """Returns the sources, and the tensors that the graph computes from them."""
-    found = set(sources)
-    for node in graph.nodes:
-        if not found.isdisjoint(node.operands):
-            found.update(node.outputs)
-    return found

@@ -36,7 +36,7 @@ class Optimization(NamedTuple):
 
 
 def count_operators(model: Model) -> Counter[str]:
-    return Counter(node.kind for graph in model.graphs for node in graph.nodes)
+    return Counter(node.kind for node in model.all_nodes)
 
 
 def optimize(

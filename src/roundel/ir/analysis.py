@@ -132,3 +132,12 @@ class UseDef:
                 removed[node] = None
                 worklist += filter(None, map(self.producers.get, node.operands))
         return list(removed)
+
+
+def downstream(graph: Graph, sources: Iterable[Tensor]) -> set[Tensor]:
+    """Returns the sources, and the tensors that the graph computes from them."""
+    found = set(sources)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.operands):
+            found.update(node.outputs)
+    return found

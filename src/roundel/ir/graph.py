@@ -138,6 +138,16 @@ class Model:
     def main(self) -> Graph:
         return self.graphs[0]
 
+    @property
+    def all_nodes(self) -> list[Node]:
+        """The nodes of every graph."""
+        return [node for graph in self.graphs for node in graph.nodes]
+
+    @property
+    def all_tensors(self) -> list[Tensor]:
+        """The tensors of every graph."""
+        return [tensor for graph in self.graphs for tensor in graph.tensors]
+
     def rewired(self, replacements: Mapping[Tensor, Tensor]) -> Model:
         """Returns the model with some tensors replaced by others, in its signatures too."""
 

@@ -12,7 +12,8 @@ Start with `core.declaration`, whose `Operator` documents all that a declaration
 import importlib
 import pkgutil
 
-from roundel.ops.core.declaration import OPERATORS, Operator, bind, declaration_of, make_node
+from roundel.ops.core.declaration import Operator
+from roundel.ops.core.registry import OPERATORS, bind, declaration_of, make_node
 
 __all__ = ["OPERATORS", "Operator", "bind", "declaration_of", "make_node"]
 

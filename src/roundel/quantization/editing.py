@@ -62,7 +62,7 @@ def with_options(node: Node, **changes: object) -> Node:
 
 
 def tensors_named(model: Model, name: str) -> list[Tensor]:
-    tensors = [tensor for graph in model.graphs for tensor in graph.tensors]
+    tensors = model.all_tensors
     if not (found := [tensor for tensor in tensors if tensor.name == name]):
         hint = nearest_hint(name, (tensor.name for tensor in tensors))
         raise OptionError(f"the model has no tensor {name!r:.200}", remedy=hint)

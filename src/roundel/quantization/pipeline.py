@@ -190,7 +190,7 @@ def _after_search(
         )
     if not found.keeps_accuracy(budget or _DEFAULT_BUDGET) and not found.error < plain.error / 2:
         return plain
-    if not any(t.is_quantized for graph in found.model.graphs for t in graph.tensors):
+    if not any(t.is_quantized for t in found.model.all_tensors):
         warnings.warn(
             "no layer can be quantized within the budget, so the model is still float; "
             "raise the budget, or name a type",

@@ -1,7 +1,7 @@
 """Holds a quantized model with its measured error, and decides whether its accuracy is ruined."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from math import sqrt
@@ -45,17 +45,19 @@ class QuantizationResult:
     transforms: Mapping[str, int] = field(default_factory=dict)
 
     @property
+    def _outputs(self) -> Sequence[Difference]:
+        return self.comparison.outputs if self.comparison else ()
+
+    @property
     def error(self) -> float:
         """The error of the worst output, or 0 if none was measured."""
-        return max(
-            map(relative_error, self.comparison.outputs if self.comparison else ()), default=0
-        )
+        return max((output.error for output in self._outputs), default=0)
 
     def may_keep_accuracy(self, budget: float) -> bool:
         """Whether the error is within the budget, or over it by no more than chance explains."""
-        outputs = self.comparison.outputs if self.comparison else ()
         least = (
-            max((p.least_error for p in found.parts), default=found.error) for found in outputs
+            max((p.least_error for p in found.parts), default=found.error)
+            for found in self._outputs
         )
         return all(error <= budget for error in least)
 
@@ -67,10 +69,9 @@ class QuantizationResult:
     def ruined(self) -> list[Difference]:
         # The brightest pixel of a mask or an image is no answer, as the top-1 class is.
         images = {t.name for t in self.model.main.outputs if sum(n != 1 for n in t.shape[1:]) > 1}
-        outputs = self.comparison.outputs if self.comparison else ()
         return [
             found
-            for found in outputs
+            for found in self._outputs
             if _is_ruined(found, is_classification=found.name not in images)
         ]
 
@@ -81,7 +82,7 @@ class QuantizationResult:
 
     @property
     def worst_output(self) -> str:
-        return _describe_worst(self.comparison.outputs if self.comparison else ())
+        return _describe_worst(self._outputs)
 
     def to_json(self) -> dict[str, Any]:
         def listed(nodes: Mapping[Node, str], key: str) -> list[dict[str, str]]:
@@ -107,8 +108,8 @@ class QuantizationResult:
             "inputs": [{"name": t.name, "type": str(t.dtype)} for t in self.model.main.inputs],
             "outputs": [
                 output.to_json()
-                | {"type": output_types.get(output.name), "error": finite(relative_error(output))}
-                for output in (found.outputs if found else ())
+                | {"type": output_types.get(output.name), "error": finite(output.error)}
+                for output in self._outputs
             ],
             "accuracy": found and found.accuracy,
             "ruined": bool(self.accuracy_warning),
@@ -138,15 +139,10 @@ def evaluate(
         return None
 
 
-def relative_error(output: Difference) -> float:
-    """Returns the error's root mean square, over that of the values, in the worst part."""
-    return output.error
-
-
 def _describe_worst(outputs: Iterable[Difference]) -> str:
-    if (worst := max(outputs, key=relative_error, default=None)) is None:
+    if (worst := max(outputs, key=lambda output: output.error, default=None)) is None:
         return ""
-    error = relative_error(worst)
+    error = worst.error
     return f"output {worst.name!r} is off by {error:.{0 if error >= 0.1 else 1}%}"
 
 
@@ -154,4 +150,4 @@ def _is_ruined(output: Difference, *, is_classification: bool) -> bool:
     low, high = output.first_range
     is_noisy = sqrt(output.mse) > _MAX_ERROR_OF_RANGE * (high - low)
     is_reordered = is_classification and output.top1_match is not None and output.top1_match < 0.5
-    return relative_error(output) > _MAX_RELATIVE_ERROR or (is_noisy and is_reordered)
+    return output.error > _MAX_RELATIVE_ERROR or (is_noisy and is_reordered)

@@ -25,7 +25,7 @@ _NOT_SHOWN = {"model": "is not the same", "data": "is not the same", "layers": "
 def model_digest(model: Model) -> str:
     """Hashes the operators, constants and scales, including those of frozen layers."""
     digest = blake3()
-    for node in (node for graph in model.graphs for node in graph.nodes):
+    for node in model.all_nodes:
         digest.update(node.kind.encode(errors="replace"))
         for tensor in (*node.operands, *node.outputs):
             if tensor.data is not None:

@@ -11,8 +11,8 @@ import numpy as np
 
 from roundel.errors import RoundelError, UnsupportedError
 from roundel.formats.flatbuffer.tflite_metadata import with_labels
-from roundel.ir import DType, Graph, Model, Node, Tensor
-from roundel.ir.analysis import UseDef, live_nodes
+from roundel.ir import DType, Model, Node, Tensor
+from roundel.ir.analysis import UseDef, downstream, live_nodes
 from roundel.ops import Operator, declaration_of, make_node
 from roundel.ops.core.checks import has_scale
 from roundel.ops.core.inference import check_model
@@ -47,7 +47,7 @@ class ClassifierHead:
             raise _refusal(f"it has {len(outputs)} float outputs; keep one with `roundel edit`")
         if len(model.signatures) > 1:
             raise _refusal("its other signatures may share that head")
-        self._activations = _computed_from_inputs(graph)
+        self._activations = downstream(graph, graph.inputs)
         producers = UseDef.of(graph).producers
         self._output = tensor = outputs[0]
         self._tail: list[Node] = []
@@ -159,11 +159,3 @@ class ClassifierHead:
             dims[0] = -1
         new_shape = Tensor.constant(f"{node.outputs[0].name}/shape", int32s(dims))
         return make_node("RESHAPE", [node.operands[0], new_shape], *node.outputs)
-
-
-def _computed_from_inputs(graph: Graph) -> set[Tensor]:
-    tensors = set(graph.inputs)
-    for node in graph.nodes:
-        if not tensors.isdisjoint(node.operands):
-            tensors.update(node.outputs)
-    return tensors

@@ -19,9 +19,9 @@ from roundel.ops.core.value import Value, int32s
 from roundel.ops.recurrent.sequence import Recurrent
 from roundel.passes.pipeline import for_session
 from roundel.training.heads import Head, find_heads
-from roundel.training.parameters import ModelWeights, with_parameters
 from roundel.training.unrolling import unrolled
 from roundel.training.vmap import batched
+from roundel.training.weights.parameters import ModelWeights, with_parameters
 
 #: The shape of each input, for one run of the model as its file has it.
 Shapes = tuple[tuple[int, ...], ...]

@@ -16,9 +16,9 @@ from roundel.training.examples import Examples
 from roundel.training.head_surgery import ClassifierHead
 from roundel.training.network import Network
 from roundel.training.objectives import without_axis
-from roundel.training.parameters import ModelWeights
 from roundel.training.reading import read_examples
 from roundel.training.settings import CROSS_ENTROPIES, Settings
+from roundel.training.weights.parameters import ModelWeights
 
 #: A word, or the number of classes of a new head.
 HeadChoice: TypeAlias = Literal["auto", "keep", "new"] | int

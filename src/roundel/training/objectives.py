@@ -206,13 +206,9 @@ def _loss_without_targets(head: Head) -> str:
             remedy="give --data, or --loss: sparse for classes, binary for labels of 0 and 1, "
             "or mse for regression",
         )
-    return (
-        SPARSE
-        if head.is_normalized
-        else BINARY
-        if head.activation is ActivationKind.LOGISTIC
-        else MSE
-    )
+    if head.is_normalized:
+        return SPARSE
+    return BINARY if head.activation is ActivationKind.LOGISTIC else MSE
 
 
 def _are_all_either(data: Sequence[LabelledHead], low: int, high: int) -> bool:

@@ -10,7 +10,8 @@ import numpy as np
 
 from roundel.compiler.program import Port
 from roundel.data import Data, Description, Sample, for_model, open_data
-from roundel.errors import FileError, InputError, located
+from roundel.errors import InputError, located
+from roundel.files import temporary_file_errors
 from roundel.formats.arrays import read_arrays
 from roundel.ir import Array
 from roundel.ir.dims import format_shape, shape_hint
@@ -62,33 +63,25 @@ def read_examples(
         )
     columns: dict[Shapes, list[_Column]] = {}
     count = 0
-    try:
-        with ExitStack() as files:
-            for sample, shapes, inputs in _rows(network, request):
-                first, count = count, count + len(inputs[0])
-                if stacks and count > len(stacks[0]):
-                    continue
-                with located(sample.name):
-                    wanted = (
-                        [s[first:count] for s in stacks]
-                        if stacks
-                        else [_target_of(sample, count - first)]
-                    )
-                    arrays = [*inputs, *(np.asarray(t, np.float32) for t in wanted)]
-                    if shapes not in columns:
-                        _expect_room(columns)
-                        opened = (files.enter_context(tempfile.TemporaryFile()) for _ in arrays)
-                        columns[shapes] = list(map(_Column, opened, arrays))
-                    for column, array in zip(columns[shapes], arrays, strict=True):
-                        column.append(array)
-            arrays_by_shape = {
-                shapes: [c.to_array() for c in own] for shapes, own in columns.items()
-            }
-    except OSError as error:
-        raise FileError(
-            f"cannot keep the samples in a temporary file: {error.strerror}",
-            remedy="set TMPDIR to a folder with more room",
-        ) from error
+    with temporary_file_errors("the samples"), ExitStack() as files:
+        for sample, shapes, inputs in _rows(network, request):
+            first, count = count, count + len(inputs[0])
+            if stacks and count > len(stacks[0]):
+                continue
+            with located(sample.name):
+                wanted = (
+                    [s[first:count] for s in stacks]
+                    if stacks
+                    else [_target_of(sample, count - first)]
+                )
+                arrays = [*inputs, *(np.asarray(t, np.float32) for t in wanted)]
+                if shapes not in columns:
+                    _expect_room(columns)
+                    opened = (files.enter_context(tempfile.TemporaryFile()) for _ in arrays)
+                    columns[shapes] = list(map(_Column, opened, arrays))
+                for column, array in zip(columns[shapes], arrays, strict=True):
+                    column.append(array)
+        arrays_by_shape = {shapes: [c.to_array() for c in own] for shapes, own in columns.items()}
     if stacks and (count > len(stacks[0]) or (count < len(stacks[0]) and not request.limit)):
         raise InputError(f"there are {len(stacks[0])} targets for {count} samples")
     split = len(network.inputs)

@@ -14,9 +14,9 @@ from roundel.training.checkpoint import Checkpoint, RunPosition
 from roundel.training.metrics import threshold
 from roundel.training.network import Network, Shapes
 from roundel.training.objectives import LabelledHead, objectives, with_objectives
-from roundel.training.parameters import ModelWeights
 from roundel.training.settings import BINARY, CATEGORICAL, Settings
 from roundel.training.trainer import Trainer
+from roundel.training.weights.parameters import ModelWeights
 
 
 class Stepper:

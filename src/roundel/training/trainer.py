@@ -11,10 +11,10 @@ from roundel.ir.state import State
 from roundel.passes.surgery.indexed_metadata import renumbered
 from roundel.runtime.session import Session
 from roundel.training.network import Network, Shapes
-from roundel.training.parameters import with_parameters
 from roundel.training.settings import Settings
 from roundel.training.step import StepBuilder
 from roundel.training.variables import WEIGHTS, VariableKey, variable_view
+from roundel.training.weights.parameters import with_parameters
 
 
 class Trainer:
@@ -52,8 +52,7 @@ class Trainer:
     def run(
         self, shapes: Shapes, arrays: Sequence[Array], rate: float | None = None
     ) -> tuple[Array, list[Array]]:
-        """Returns the losses and outputs of a batch and, given a learning rate, updates the
-        weights.
+        """Returns a batch's losses and outputs. Given a learning rate, it updates the weights.
 
         A short batch is padded with copies of weight zero.
         """
@@ -106,7 +105,7 @@ def _with_valid_indices(before: Model, after: Model) -> Model:
 
 def _without_ranges(model: Model) -> Model:
     """Drops calibrated ranges, which were for the old weights and would spoil a quantization."""
-    activations = (t for graph in model.graphs for t in graph.tensors if t.data is None)
+    activations = (t for t in model.all_tensors if t.data is None)
     recorded = (t for t in activations if t.dtype is DType.FLOAT32 and t.quantization)
     return model.rewired({tensor: replace(tensor, quantization=None) for tensor in recorded})
 

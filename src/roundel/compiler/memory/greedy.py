@@ -6,16 +6,19 @@ interference `plan_by_reuse`, and for symbolic sizes `assign_regions`.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from heapq import heappop, heappush
-from itertools import count
+from itertools import accumulate, count
+from typing import TypeVar
 
 from roundel.compiler.program import ALIGNMENT, Temporary
-from roundel.ir import Symbol
+from roundel.ir import Dim, Symbol
 from roundel.ir.dims import ceil_div, evaluate, size_hint
 
 #: With more interfering pairs for each buffer than this, greedy planning takes too long.
 _MAX_PAIRS_PER_BUFFER = 64
+
+_Size = TypeVar("_Size")
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -93,6 +96,22 @@ def assign_regions(temporaries: Sequence[Temporary]) -> list[int]:
         return plan_by_reuse(temporaries, [1] * len(sizes))[0]
     regions = _colour(sizes, interference)
     return [regions[number] for number in range(len(sizes))]
+
+
+def lay_out_regions(
+    temporaries: Sequence[Temporary], region_size: Callable[[list[Dim]], _Size], start: _Size
+) -> tuple[list[_Size], _Size]:
+    """Returns each temporary's offset and the arena's end, with the regions one after another.
+
+    `region_size` takes the distinct sizes of a region's buffers. It may give numbers, or the
+    generated code that computes them.
+    """
+    regions = assign_regions(temporaries)
+    sizes: list[dict[Dim, None]] = [{} for _ in set(regions)]
+    for region, temporary in zip(regions, temporaries, strict=True):
+        sizes[region][temporary.size] = None
+    starts = list(accumulate((region_size(list(members)) for members in sizes), initial=start))
+    return [starts[region] for region in regions], starts[-1]
 
 
 def interference_graph(temporaries: Sequence[Temporary]) -> list[list[int]] | None:

@@ -33,6 +33,13 @@ def flatten(x: Value, axis: int) -> Value:
     return x.reshape([product(x.shape[:axis]), product(x.shape[axis:])])
 
 
+def reshape_exactly(x: Value, shape: Sequence[Dim]) -> Value:
+    """Reshapes with no -1, so that an input of another size is an error and is not broadcast."""
+    if x.size == product(shape):
+        return x.reshape(shape)
+    return x.apply("RESHAPE", x.builder.shape_value(shape), shape=shape)
+
+
 def concat(values: Sequence[Value], axis: int) -> Value:
     axis = values[0].resolve_axis(axis)
     return concatenate([value for value in values if value.shape[axis] != 0] or values[:1], axis)

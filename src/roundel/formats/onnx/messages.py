@@ -59,4 +59,4 @@ def attribute_value(attribute: protos.AttributeProto) -> object:
     if (field := ATTRIBUTE_FIELDS.get(attribute.type)) is None:
         return None
     value = getattr(attribute, field)
-    return list(value) if len(field) > 1 and field.endswith("s") else value
+    return list(value) if field != "s" and field.endswith("s") else value

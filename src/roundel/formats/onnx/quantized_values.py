@@ -91,7 +91,9 @@ def with_scales_and_bounds(x: Value, scales: Quantization) -> Value:
         bounds.append((node.op, int(bound)))
         node = producers.get(node.operands[0])
     is_cast = node and node.op == "CAST" and node.outputs[0].dtype is DType.INT32
-    if not (node and bounds and is_cast and node.operands[0].dtype is x.dtype in BYTES):
+    if x.dtype not in BYTES or not (
+        node and bounds and is_cast and node.operands[0].dtype is x.dtype
+    ):
         return with_scales(x, scales)
     result = skip_sign_change(with_scales(x.coerce(node.operands[0]), scales))
     own = result.tensor.quantization

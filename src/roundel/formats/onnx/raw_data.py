@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 
 from roundel.formats.content import Content
+from roundel.formats.varint import decode_varint, encode_varint
 
 #: A shorter field is quicker to copy than to cut out.
 _MIN_BYTES = 4096
@@ -33,7 +34,7 @@ def split_raw_data(content: Content) -> tuple[bytes, dict[bytes, memoryview]]:
 
     def without_data(message: memoryview, kind: str, depth: int) -> bytes:
         if kind == "raw_data":
-            key = prefix + _encode_varint(len(views))
+            key = prefix + encode_varint(len(views))
             views[key] = message
             return key
         pieces: list[bytes | memoryview] = []
@@ -41,7 +42,7 @@ def split_raw_data(content: Content) -> tuple[bytes, dict[bytes, memoryview]]:
         for number, length_start, start, end in _large_fields(message):
             if number in _FIELDS[kind] and depth < _MAX_DEPTH:
                 inner = without_data(message[start:end], _FIELDS[kind][number], depth + 1)
-                pieces += [message[copied:length_start], _encode_varint(len(inner)), inner]
+                pieces += [message[copied:length_start], encode_varint(len(inner)), inner]
                 copied = end
         return b"".join([*pieces, message[copied:]])
 
@@ -53,38 +54,18 @@ def _large_fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
     position = 0
     try:
         while position + _MIN_BYTES < len(message):
-            tag, position = _decode_varint(message, position)
+            tag, position = decode_varint(message, position)
             number, wire_type = divmod(tag, 8)
             if not number:
                 return
             if wire_type == _LENGTH_DELIMITED:
-                length, start = _decode_varint(message, position)
+                length, start = decode_varint(message, position)
                 if length >= _MIN_BYTES and start + length <= len(message):
                     yield number, position, start, start + length
                 position = start + length
             elif wire_type == _VARINT:
-                _, position = _decode_varint(message, position)
+                _, position = decode_varint(message, position)
             else:
                 return
     except ValueError:
         return
-
-
-def _decode_varint(message: memoryview, position: int) -> tuple[int, int]:
-    """Returns the number and the position after it."""
-    if (first := message[position]) < 0x80:
-        return first, position + 1
-    number = 0
-    for place, byte in enumerate(message[position : position + 10]):
-        number |= (byte & 0x7F) << 7 * place
-        if byte < 0x80:
-            return number, position + place + 1
-    raise ValueError
-
-
-def _encode_varint(number: int) -> bytes:
-    groups = bytearray()
-    while number >= 0x80:
-        groups.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*groups, number])

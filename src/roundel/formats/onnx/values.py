@@ -2,7 +2,7 @@
 
 from roundel.errors import ModelError, UnsupportedError
 from roundel.formats.onnx.builder import OnnxBuilder
-from roundel.ir import Dim, Node
+from roundel.ir import Array, Dim, Node
 from roundel.ops.core.shape_values import is_shape_like
 from roundel.ops.core.value import Value
 
@@ -19,11 +19,15 @@ def symbolic_elements(x: Value) -> list[Dim | None]:
     return list(builder_of(x).shape_values.elements(x.tensor).flat)
 
 
-def constant_ints(x: Value, role: str) -> list[int]:
+def constant_array(x: Value, role: str) -> Array:
     """Returns the elements of an input that has to be a constant."""
     if x.array is None:
         raise UnsupportedError(f"with `{role}` given at run time")
-    return [int(number) for number in x.array.flat]
+    return x.array
+
+
+def constant_ints(x: Value, role: str) -> list[int]:
+    return [int(number) for number in constant_array(x, role).flat]
 
 
 def producer_of(x: Value) -> Node | None:

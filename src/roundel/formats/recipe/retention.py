@@ -62,7 +62,7 @@ _ALWAYS_KEPT = (DType.BOOL, DType.INT32, DType.INT64, DType.STRING)
 
 
 def kept_constants(model: Model) -> set[Tensor]:
-    nodes = [node for graph in model.graphs for node in graph.nodes]
+    nodes = model.all_nodes
     random, listed = _inputs(nodes, _RANDOM_INPUTS), _inputs(nodes, _LISTED_INPUTS)
     shaping = _upstream(model, nodes)
 
@@ -80,7 +80,7 @@ def kept_constants(model: Model) -> set[Tensor]:
             )
         return tensor in listed and tensor.dtype is DType.FLOAT32 and count <= MAX_LISTED_ELEMENTS
 
-    return {t for graph in model.graphs for t in graph.tensors if t.data is not None and is_kept(t)}
+    return {t for t in model.all_tensors if t.data is not None and is_kept(t)}
 
 
 def _inputs(nodes: Sequence[Node], table: Mapping[str, slice]) -> set[Tensor]:

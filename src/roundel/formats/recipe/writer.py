@@ -59,7 +59,7 @@ def _unique_names(graph: Graph) -> dict[Tensor, str]:
 
 def _needs_circlechef(model: Model) -> bool:
     """Whether the model is beyond tflchef, which lacks Circle's additions and also UINT4."""
-    types = {tensor.dtype for graph in model.graphs for tensor in graph.tensors}
+    types = {tensor.dtype for tensor in model.all_tensors}
     return DType.UINT4 in types or any(circle_only_features(model))
 
 

@@ -8,8 +8,8 @@ from roundel.formats.runtimes.runtime import data_inputs, data_outputs, is_per_c
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.core.checks import has_scale
-from roundel.ops.core.declaration import updated_inputs
 from roundel.ops.core.fused_activation import Activated, Activation
+from roundel.ops.core.registry import updated_inputs
 from roundel.ops.core.traits import ScaleRule
 from roundel.ops.math.conversion import needs_rescaling
 from roundel.ops.math.logic import Comparison

@@ -21,9 +21,9 @@ from roundel.ops.core.declaration import (
     Operator,
     ShapeUndecidedError,
     TypeSignature,
-    bind,
     require_static,
 )
+from roundel.ops.core.registry import bind
 from roundel.ops.core.traits import ValueFlow
 from roundel.ops.core.value import Value
 

@@ -5,7 +5,7 @@ import numpy as np
 from roundel.ir import DType, Tensor
 from roundel.ops.composite.base import Composite
 from roundel.ops.core.checks import INDEX_TYPES, expect
-from roundel.ops.core.declaration import operator
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Value, where
 

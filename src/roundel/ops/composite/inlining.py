@@ -15,9 +15,10 @@ from roundel.ops.composite.base import Composite
 from roundel.ops.composite.stablehlo_case import without_cases
 from roundel.ops.control.control_flow import CompositeCall, StablehloWhile, While
 from roundel.ops.core.checks import has_scale
-from roundel.ops.core.declaration import Operator, bind, declaration_of, make_node
+from roundel.ops.core.declaration import Operator
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import Linker, subgraph_indices
+from roundel.ops.core.registry import bind, declaration_of, make_node
 from roundel.ops.core.shapes import with_minus_ones
 
 #: Says whether the nodes of an operator are to be inlined.

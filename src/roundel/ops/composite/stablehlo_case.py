@@ -8,13 +8,8 @@ import numpy as np
 from roundel.errors import located
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ops.core.checks import CARRIED_TYPES, expect, expect_one_element
-from roundel.ops.core.declaration import (
-    InferredShape,
-    Operator,
-    ShapeUndecidedError,
-    make_node,
-    operator,
-)
+from roundel.ops.core.declaration import InferredShape, Operator, ShapeUndecidedError
+from roundel.ops.core.registry import make_node, operator
 from roundel.ops.core.traits import Support
 
 

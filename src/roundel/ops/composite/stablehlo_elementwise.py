@@ -7,7 +7,7 @@ from roundel.errors import UnsupportedError
 from roundel.ir import DType, Graph, Tensor
 from roundel.ops.composite.base import Composite
 from roundel.ops.core.checks import expect
-from roundel.ops.core.declaration import declaration_of, operator
+from roundel.ops.core.registry import declaration_of, operator
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Value, where
 from roundel.ops.math.bitwise import AND_CODE, LEFT_SHIFT_CODE, OR_CODE

@@ -22,7 +22,8 @@ from roundel.ops.composite.padding import pad
 from roundel.ops.composite.stablehlo_elementwise import combining_builtin
 from roundel.ops.composite.stablehlo_shaping import Moving, clamped_index, expect_box
 from roundel.ops.core.checks import INDEX_TYPES, expect
-from roundel.ops.core.declaration import operator, require_static
+from roundel.ops.core.declaration import require_static
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Value, where
 from roundel.ops.tensor.scatter_into import SCATTER_SLICES_CODE, Combine

@@ -12,7 +12,8 @@ from roundel.ir import DType, Tensor
 from roundel.ir.dims import ceil_div
 from roundel.ops.composite.base import Composite
 from roundel.ops.core.checks import INDEX_TYPES, expect
-from roundel.ops.core.declaration import operator, require_static
+from roundel.ops.core.declaration import require_static
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Value, stack
 from roundel.ops.math.bitwise import AND_CODE

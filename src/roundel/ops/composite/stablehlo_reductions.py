@@ -22,7 +22,8 @@ from roundel.ops.composite.stablehlo_elementwise import (
 )
 from roundel.ops.composite.windows import Window, checked_window_axes, reduce_window
 from roundel.ops.core.checks import expect, expect_equal, expect_one_element, expect_rank
-from roundel.ops.core.declaration import make_node, operator, require_static
+from roundel.ops.core.declaration import require_static
+from roundel.ops.core.registry import make_node, operator
 from roundel.ops.core.shapes import MAX_WINDOW_SPAN
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Value, where

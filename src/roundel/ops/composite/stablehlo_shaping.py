@@ -5,7 +5,7 @@ from roundel.ir.guards import must_be_at_most
 from roundel.ops.composite.base import Composite, expect_axes, expect_entries, with_axes_at
 from roundel.ops.composite.padding import pad_inside, strided_slice
 from roundel.ops.core.checks import expect, expect_one_element
-from roundel.ops.core.declaration import operator
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support, ValueFlow
 from roundel.ops.core.value import Value, concatenate, int32s, stack
 

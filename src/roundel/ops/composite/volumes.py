@@ -8,8 +8,9 @@ from roundel.ops.composite.convolution import convolve, convolve_transposed, ful
 from roundel.ops.composite.padding import Pads
 from roundel.ops.composite.windows import Window, checked_window_axes
 from roundel.ops.core.checks import INDEX_TYPES, expect, expect_equal, expect_rank, known_list
-from roundel.ops.core.declaration import operator, require_static
+from roundel.ops.core.declaration import require_static
 from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.registry import operator
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Value, int32s

@@ -8,7 +8,8 @@ from roundel.ir import Array, DType, Graph, Shape, Tensor
 from roundel.ir.dims import format_shape
 from roundel.ir.guards import must_equal
 from roundel.ops.core.checks import CARRIED_TYPES, expect
-from roundel.ops.core.declaration import Operator, operator
+from roundel.ops.core.declaration import Operator
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 
 #: Runs a graph on arrays. Each engine passes its own.

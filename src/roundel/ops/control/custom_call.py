@@ -3,7 +3,8 @@
 from roundel.errors import ModelError
 from roundel.ir import Dim, DType, Tensor
 from roundel.ops.core.checks import CARRIED_TYPES
-from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator
+from roundel.ops.core.registry import operator
 
 #: A size, or else the number of an argument and the axis of it whose size is taken.
 SizeRule = int | tuple[int, int]

@@ -2,7 +2,8 @@
 
 from roundel.ir import Tensor
 from roundel.ops.core.checks import INDEX_TYPES
-from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator
+from roundel.ops.core.registry import operator
 
 
 @operator("READ_DIMS")

@@ -11,7 +11,8 @@ import numpy as np
 from roundel.errors import UnsupportedError, located
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
 from roundel.ops.core.checks import CARRIED_TYPES, INDEX_TYPES, expect, expect_one_element
-from roundel.ops.core.declaration import InferredShape, Operator, make_node, operator
+from roundel.ops.core.declaration import InferredShape, Operator
+from roundel.ops.core.registry import make_node, operator
 from roundel.ops.core.traits import Support
 
 _KEY_TYPES = (*INDEX_TYPES, DType.STRING)

@@ -8,7 +8,8 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ir.guards import must_equal
 from roundel.ir.state import variable_key
 from roundel.ops.core.checks import MOVABLE_TYPES
-from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 
 

@@ -20,16 +20,10 @@ import numpy as np
 from roundel.errors import UnsupportedError, located
 from roundel.ir import Array, Dim, DType, Graph, Model, Node, Quantization, Symbol, Tensor
 from roundel.ir.dims import is_static, symbols_in, terms_of
-from roundel.ops.core.declaration import (
-    OPERATORS,
-    InferredShape,
-    Operator,
-    ShapeUndecidedError,
-    bind,
-    make_node,
-)
+from roundel.ops.core.declaration import InferredShape, Operator, ShapeUndecidedError
 from roundel.ops.core.linking import link_node
 from roundel.ops.core.node_shapes import output_shapes, shaped_outputs
+from roundel.ops.core.registry import OPERATORS, bind, make_node
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.value import Operand, Value, int32s, stack
 

@@ -1,10 +1,10 @@
-"""Defines `Operator`, the base of all declarations, with its traits and its registry.
+"""Defines `Operator`, the base of all declarations, with its traits.
 
 A declaration is one class that gives an operator's inputs, options, checks, shape rule, NumPy
-meaning, derivative and traits. `bind` makes an instance of it for a node.
+meaning, derivative and traits. `registry.bind` makes an instance of it for a node.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import Enum, IntEnum, auto
 from functools import lru_cache
 from inspect import get_annotations
@@ -14,14 +14,13 @@ from typing import (
     Any,
     ClassVar,
     TypeAlias,
-    TypeVar,
     get_args,
     get_origin,
 )
 
 from roundel.errors import ModelError, UnsupportedError
-from roundel.ir import Array, Dim, DType, Node, Record, Shape, Tensor
-from roundel.ops.core.custom_options import custom_options, encode_custom_options
+from roundel.ir import Array, Dim, DType, Node, Shape, Tensor
+from roundel.ops.core.custom_options import custom_options
 from roundel.ops.core.traits import (
     ActivationKind,
     AxisOrder,
@@ -43,9 +42,6 @@ if TYPE_CHECKING:
 TypeSignature: TypeAlias = tuple[DType | tuple[DType, ...], ...]
 #: None stands for a dimension that cannot be written in terms of the input's symbols.
 InferredShape: TypeAlias = Sequence[Dim | None]
-
-#: By `Node.kind`.
-OPERATORS: dict[str, type["Operator"]] = {}
 
 
 class ShapeUndecidedError(Exception):
@@ -378,64 +374,6 @@ def _takes(
         all(dtype in types_of(signature, entry) for entry, dtype in entries)
         for signature in declaration.signatures
     )
-
-
-_Declaration = TypeVar("_Declaration", bound=type[Operator])
-
-
-def operator(name: str, options: str = "") -> Callable[[_Declaration], _Declaration]:
-    """Registers a declaration under Circle's name for it, with its table of options."""
-
-    def register(declaration: _Declaration) -> _Declaration:
-        declaration.name = name
-        declaration.options_table = options
-        OPERATORS[name] = declaration
-        return declaration
-
-    return register
-
-
-def custom_operator(code: str) -> Callable[[_Declaration], _Declaration]:
-    return operator(Node("CUSTOM", (), (), custom_code=code).kind)
-
-
-def declaration_of(node: Node) -> type[Operator]:
-    """Returns the node's class, for its traits. An unknown operator has those of `Operator`."""
-    return OPERATORS.get(node.kind, Operator)
-
-
-def bind(node: Node, *, shapes_known: bool = True) -> Operator:
-    """Returns the node's declaration, with its operands and options filled in and checked."""
-    if node.kind not in OPERATORS:
-        raise UnsupportedError("")
-    bound = OPERATORS[node.kind](node)
-    bound.check_types()
-    if shapes_known:
-        bound.check()
-    return bound
-
-
-def updated_inputs(node: Node) -> list[Tensor]:
-    """Returns the node's `state_inputs`. The node need not be valid."""
-    declaration = OPERATORS.get(node.kind)
-    if declaration is None or not declaration.state_inputs:
-        return []
-    named = zip(declaration.declared_inputs, node.inputs, strict=False)
-    return [tensor for name, tensor in named if tensor and name in declaration.state_inputs]
-
-
-def make_node(name: str, inputs: Sequence[Tensor | None], *outputs: Tensor, **options: Any) -> Node:
-    """Returns a node with every option stated, since a file's defaults differ from ours.
-
-    A name that is not that of a builtin operator is the code of a custom one.
-    """
-    if name not in OPERATORS:
-        extras = {"custom_options": encode_custom_options(options)}
-        return Node("CUSTOM", tuple(inputs), outputs, custom_code=name, extras=extras)
-    declaration = OPERATORS[name]
-    defaults = {option: getattr(declaration, option) for option in declaration.declared_options}
-    table = declaration.options_table
-    return Node(name, tuple(inputs), outputs, Record(table, defaults | options) if table else None)
 
 
 def _option(name: str, annotation: Any, stored: Any) -> Any:

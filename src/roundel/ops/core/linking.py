@@ -14,8 +14,9 @@ from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import shape_hint
 from roundel.ops.control.hash_tables import ConstantTables
 from roundel.ops.control.variables import VarHandle
-from roundel.ops.core.declaration import OPERATORS, Operator, declaration_of, make_node
+from roundel.ops.core.declaration import Operator
 from roundel.ops.core.fused_activation import Activated, Activation
+from roundel.ops.core.registry import OPERATORS, declaration_of, make_node
 from roundel.ops.core.strictness import mark_if_strict
 
 MAX_NESTING = 16

@@ -17,7 +17,8 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import always_at_most, divide_exactly, is_static, maximum, minimum, terms_of
 from roundel.ir.guards import active_env, assume_at_most
 from roundel.ops.core.checks import INDEX_TYPES
-from roundel.ops.core.declaration import Operator, ShapeUndecidedError, bind
+from roundel.ops.core.declaration import Operator, ShapeUndecidedError
+from roundel.ops.core.registry import bind
 from roundel.ops.tensor.creation import ShapeOf
 
 #: A tensor with more elements is taken not to hold a shape.

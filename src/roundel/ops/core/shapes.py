@@ -20,6 +20,11 @@ def with_minus_ones(shape: Iterable[Dim | None]) -> tuple[int, ...]:
     return tuple(dim if isinstance(dim, int) else -1 for dim in shape)
 
 
+def common_dims(a: InferredShape, b: InferredShape) -> tuple[Dim | None, ...]:
+    """Returns the dimensions that two shapes of one rank share, with None where they differ."""
+    return tuple(first if first == second else None for first, second in zip(a, b, strict=True))
+
+
 def broadcast(*shapes: InferredShape) -> list[Dim | None]:
     """Returns the broadcast shape. Without guards, it has None where different symbols meet."""
     result: list[Dim | None] = []

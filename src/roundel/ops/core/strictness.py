@@ -11,7 +11,8 @@ from functools import cache
 
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ops.core.checks import has_scale
-from roundel.ops.core.declaration import OPERATORS, Operator
+from roundel.ops.core.declaration import Operator
+from roundel.ops.core.registry import OPERATORS
 
 _FLOATS = (DType.FLOAT32, DType.COMPLEX64)
 #: A strict sum adds its terms round-robin to this many accumulators, the widest vector's lanes.

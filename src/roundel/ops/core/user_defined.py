@@ -10,13 +10,8 @@ from roundel.ir import Array, DType, Node, Tensor
 from roundel.ir.dims import format_shape, surely_differ
 from roundel.ops.core.checks import CARRIED_TYPES
 from roundel.ops.core.custom_options import custom_options
-from roundel.ops.core.declaration import (
-    OPERATORS,
-    InferredShape,
-    Operator,
-    ShapeUndecidedError,
-    custom_operator,
-)
+from roundel.ops.core.declaration import InferredShape, Operator, ShapeUndecidedError
+from roundel.ops.core.registry import OPERATORS, custom_operator
 
 #: The custom option that says that later nodes rely on the declared shapes of the outputs.
 KEEPS_SHAPES = "roundel.keeps_shapes"

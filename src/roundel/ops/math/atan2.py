@@ -5,7 +5,7 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.lang.interpreter import interpret
 from roundel.lang.libm.arctangent import atan2
-from roundel.ops.core.declaration import operator
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Gradients, Value
 from roundel.ops.math.elementwise import positive_zero, same_type

@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.ir import Array, DType
 from roundel.ops.core.checks import MOVABLE_TYPES
-from roundel.ops.core.declaration import custom_operator, operator
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.traits import Support
 from roundel.ops.math.elementwise import Unary, same_type
 from roundel.ops.math.logic import Pairwise

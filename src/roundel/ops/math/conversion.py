@@ -23,7 +23,7 @@ from roundel.ops.core.checks import (
     has_scale,
     resolve_axis,
 )
-from roundel.ops.core.declaration import operator
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.math.elementwise import Unary, same_type, zero_points_of

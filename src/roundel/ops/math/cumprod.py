@@ -4,7 +4,8 @@ import numpy as np
 
 from roundel.ir import Array, DType
 from roundel.ops.core.checks import INDEX_TYPES, known_list, resolve_axes
-from roundel.ops.core.declaration import InferredShape, custom_operator
+from roundel.ops.core.declaration import InferredShape
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.math.reduction import AlongAxis
 
 CUMPROD_CODE = "RoundelCumprod"

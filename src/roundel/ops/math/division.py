@@ -11,9 +11,9 @@ from roundel import lang
 from roundel.ir import Array, DType
 from roundel.lang.interpreter import interpret
 from roundel.lang.libm import exponential
-from roundel.ops.core.declaration import operator
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import without_zero_point
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
 from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.math.conversion import round_to_integers

@@ -21,14 +21,7 @@ from roundel.ops.core.checks import (
     expect_quantized_weights,
     has_scale,
 )
-from roundel.ops.core.declaration import (
-    InferredShape,
-    Operator,
-    ShapeUndecidedError,
-    TypeSignature,
-    custom_operator,
-    operator,
-)
+from roundel.ops.core.declaration import InferredShape, Operator, ShapeUndecidedError, TypeSignature
 from roundel.ops.core.fused_activation import (
     Activated,
     Activation,
@@ -37,6 +30,7 @@ from roundel.ops.core.fused_activation import (
     stored_range,
     without_zero_point,
 )
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.shapes import broadcast
 from roundel.ops.core.traits import Forms, Support, Versions
 from roundel.ops.core.value import Gradients, Value, where

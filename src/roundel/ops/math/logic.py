@@ -14,8 +14,8 @@ from roundel.ops.core.checks import (
     expect_quantized,
     has_scale,
 )
-from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import without_zero_point
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow, Versions
 from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.math.conversion import needs_rescaling, rescale

@@ -23,7 +23,8 @@ from roundel.ops.core.checks import (
     known_dims,
     known_list,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.traits import Support
 
 PHILOX_ROUNDS = 10

@@ -21,14 +21,9 @@ from roundel.ops.core.checks import (
     resolve_axes,
     resolve_axis,
 )
-from roundel.ops.core.declaration import (
-    InferredShape,
-    Operator,
-    custom_operator,
-    operator,
-    require_static,
-)
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.fused_activation import Activation, activate, without_zero_point
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, Support, Versions
 from roundel.ops.core.value import Gradients, Value, int32s, where
 from roundel.ops.math.conversion import needs_rescaling, rescale

@@ -19,7 +19,8 @@ from roundel.ops.core.checks import (
     expect_rank,
     known_dims,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
 from roundel.ops.math.conversion import needs_rescaling, rescale
 from roundel.ops.math.reduction import AlongAxis

@@ -11,8 +11,8 @@ from roundel.lang.interpreter import interpret
 from roundel.lang.libm import exponential, trigonometric
 from roundel.lang.targets.base import PORTABLE
 from roundel.ops.core.checks import NUMBER_TYPES, REAL_TYPES
-from roundel.ops.core.declaration import custom_operator, operator
 from roundel.ops.core.fused_activation import without_zero_point
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
 from roundel.ops.core.value import Gradients, Value
 from roundel.ops.math.conversion import round_to_integers

@@ -12,8 +12,8 @@ from roundel.lang.interpreter import interpret
 from roundel.lang.libm import exponential
 from roundel.lang.libm.exponential import GELU_CUBIC, GELU_SLOPE
 from roundel.ops.core.checks import expect_quantized
-from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import without_zero_point
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import ActivationKind, FixedScale, Forms, ScaleRule, Support, Versions
 from roundel.ops.core.value import Gradients, Value, clip_vjp, where
 from roundel.ops.math.elementwise import Requantizing, scale_ratio

@@ -20,9 +20,10 @@ from roundel.ops.core.checks import (
     expect_quantized,
     expect_rank,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.faults import Fault, quoted
 from roundel.ops.core.fused_activation import requantize, without_zero_point
+from roundel.ops.core.registry import operator
 from roundel.ops.core.shapes import must_broadcast_to
 from roundel.ops.core.traits import Forms
 from roundel.ops.core.value import Value, concatenate, int32s

@@ -21,9 +21,10 @@ from roundel.ops.core.checks import (
     expect_rank,
     known,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator
 from roundel.ops.core.faults import Fault, index_out_of_range
 from roundel.ops.core.fused_activation import Activated
+from roundel.ops.core.registry import operator
 
 WORD_BITS = 32
 _MOST_PLANES = 32

@@ -11,7 +11,8 @@ from roundel.ir.guards import assume_equal, is_bound_in_run, must_be_at_most, mu
 from roundel.ir.tensor import MAX_TENSOR_BYTES
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import expect, expect_positive, expect_rank
-from roundel.ops.core.declaration import InferredShape, operator, require_static
+from roundel.ops.core.declaration import InferredShape, require_static
+from roundel.ops.core.registry import operator
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Gradients, Value

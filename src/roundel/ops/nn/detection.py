@@ -15,8 +15,9 @@ from roundel.ops.core.checks import (
     expect_quantized,
     expect_rank,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.fused_activation import without_zero_point
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.core.traits import Support
 from roundel.ops.math.top_k import argsort_descending
 from roundel.ops.nn.nms import NmsCriteria, suppress

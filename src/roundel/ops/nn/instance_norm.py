@@ -9,8 +9,9 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import product
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import REAL_TYPES, expect, expect_finite, expect_rank
-from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, require_static
 from roundel.ops.core.fused_activation import Activated, Activation, without_zero_point
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.traits import Forms
 from roundel.ops.core.value import Value
 from roundel.ops.nn.norm_formulas import apply_gain, inverse_std, standardize

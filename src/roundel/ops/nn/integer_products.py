@@ -16,13 +16,8 @@ from roundel.ir import Array, Dim, DType, Shape, Tensor
 from roundel.ir.dims import product
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_equal, expect_one_element, expect_rank, known
-from roundel.ops.core.declaration import (
-    InferredShape,
-    Operator,
-    bind,
-    custom_operator,
-    make_node,
-)
+from roundel.ops.core.declaration import InferredShape, Operator
+from roundel.ops.core.registry import bind, custom_operator, make_node
 from roundel.ops.core.shapes import Padding
 from roundel.ops.core.value import Value
 from roundel.ops.nn.convolution import Conv2D

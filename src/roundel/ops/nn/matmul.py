@@ -20,14 +20,9 @@ from roundel.ops.core.checks import (
     expect_rank,
     expect_zero_point_in_range,
 )
-from roundel.ops.core.declaration import (
-    InferredShape,
-    Operator,
-    TypeSignature,
-    custom_operator,
-    operator,
-)
+from roundel.ops.core.declaration import InferredShape, Operator, TypeSignature
 from roundel.ops.core.fused_activation import Activation, activate, requantize, without_zero_point
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.shapes import broadcast
 from roundel.ops.core.traits import Forms, Support
 from roundel.ops.core.value import Gradients, Value

@@ -15,8 +15,9 @@ from roundel.ops.core.checks import (
     expect_rank,
     known_dims,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator
 from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 
 

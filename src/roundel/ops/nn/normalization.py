@@ -21,8 +21,9 @@ from roundel.ops.core.checks import (
     expect_quantized_weights,
     expect_rank,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.fused_activation import Activated, without_zero_point
+from roundel.ops.core.registry import operator
 from roundel.ops.core.shapes import must_broadcast_to
 from roundel.ops.core.traits import FixedScale, Forms, Support, Versions
 from roundel.ops.core.value import Value

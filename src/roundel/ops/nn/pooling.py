@@ -18,14 +18,9 @@ from roundel.ops.core.checks import (
     expect_quantized,
     expect_rank,
 )
-from roundel.ops.core.declaration import (
-    InferredShape,
-    Operator,
-    custom_operator,
-    operator,
-    require_static,
-)
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.fused_activation import Activated, without_zero_point
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Forms, ScaleRule, Support, Versions
 from roundel.ops.core.value import Gradients, Value, where

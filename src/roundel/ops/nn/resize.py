@@ -10,7 +10,8 @@ from roundel.ir.dims import format_shape, product, size_hint
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import INDEX_TYPES, REAL_TYPES, expect, expect_rank, known_dims
-from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow
 from roundel.ops.core.value import Gradients, Value
 from roundel.ops.math.conversion import needs_rescaling, rescale

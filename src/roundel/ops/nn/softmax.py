@@ -11,8 +11,8 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import REAL_TYPES, expect_finite, expect_quantized, expect_rank
-from roundel.ops.core.declaration import operator
 from roundel.ops.core.fused_activation import Activation, activate
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import ActivationKind, FixedScale, Forms, Support, Versions
 from roundel.ops.core.value import Gradients, Value
 from roundel.ops.math.elementwise import Unary

@@ -18,7 +18,8 @@ from roundel.ops.core.checks import (
     expect_rank,
     known_dims,
 )
-from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, require_static
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Forms, Support
 from roundel.ops.core.value import Gradients, Value

@@ -7,7 +7,8 @@ from typing import ClassVar
 from roundel.errors import UnsupportedError
 from roundel.ir import DType, Node, Tensor
 from roundel.ops.core.checks import expect
-from roundel.ops.core.declaration import TypeSignature, operator
+from roundel.ops.core.declaration import TypeSignature
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Forms, Support
 from roundel.ops.recurrent.integer_lstm import IntegerLstmLayer
 from roundel.ops.recurrent.lstm_layer import Gate, LstmLayer

@@ -9,8 +9,9 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.checks import expect
-from roundel.ops.core.declaration import TypeSignature, operator
+from roundel.ops.core.declaration import TypeSignature
 from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Value
 from roundel.ops.recurrent.projection import HYBRID, Projection, Values

@@ -12,8 +12,9 @@ from roundel.ops.core.checks import (
     expect_quantized,
     expect_rank,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.fused_activation import Activation, requantize, without_zero_point
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.numerics.fixed_point import Multiplier
 from roundel.ops.recurrent.projection import HYBRID, Projection, real

@@ -9,7 +9,8 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.guards import must_be_at_most
 from roundel.ops.core.checks import expect, expect_rank
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.core.value import Value
 from roundel.ops.signal.fixed_fft import radices
 

@@ -10,8 +10,9 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.checks import expect, expect_equal, expect_rank, expect_within
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator
+from roundel.ops.core.declaration import InferredShape, Operator
 from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.core.traits import Support
 from roundel.ops.numerics.fixed_point import INT32_MAX, bit_length, wrap32
 

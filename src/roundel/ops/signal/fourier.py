@@ -7,12 +7,8 @@ from roundel.ir.dims import format_shape
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_rank, expect_within, known_list
-from roundel.ops.core.declaration import (
-    InferredShape,
-    Operator,
-    custom_operator,
-    operator,
-)
+from roundel.ops.core.declaration import InferredShape, Operator
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.traits import Support
 from roundel.ops.signal.fixed_fft import FixedFft, radices
 

@@ -5,7 +5,8 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_equal, expect_rank, expect_within
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.core.traits import Support
 
 

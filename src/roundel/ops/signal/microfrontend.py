@@ -11,7 +11,8 @@ import numpy as np
 from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import ceil_div
 from roundel.ops.core.checks import expect, expect_finite, expect_rank, expect_within
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator
+from roundel.ops.core.declaration import InferredShape, Operator
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.numerics.fixed_point import INT32_MAX, bit_length
 from roundel.ops.signal.filter_bank import (
     nearest_root,

@@ -14,7 +14,8 @@ from roundel.ops.core.checks import (
     expect_within,
     known_list,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.core.traits import Support
 from roundel.ops.numerics.fixed_point import INT32_MAX
 from roundel.ops.signal.fourier import MAX_FFT_LENGTH, crop_or_pad

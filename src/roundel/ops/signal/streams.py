@@ -11,13 +11,8 @@ from roundel.ir import Array, DType, Tensor
 from roundel.ir.dims import size_hint
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_rank, expect_within
-from roundel.ops.core.declaration import (
-    InferredShape,
-    Operator,
-    TypeSignature,
-    custom_operator,
-    require_static,
-)
+from roundel.ops.core.declaration import InferredShape, Operator, TypeSignature, require_static
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.core.traits import Support
 from roundel.ops.numerics.fixed_point import INT32_MAX
 

@@ -20,9 +20,10 @@ from roundel.ops.core.checks import (
     known_list,
     resolve_axis,
 )
-from roundel.ops.core.declaration import InferredShape, custom_operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, require_static
 from roundel.ops.core.dim_cases import is_read_from_data, usually_at_most
 from roundel.ops.core.fused_activation import Activated, Activation
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.traits import (
     AxisOrder,
     Changes,

@@ -16,9 +16,10 @@ from roundel.ops.core.checks import (
     known,
     known_dims,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator
 from roundel.ops.core.dim_cases import if_negative
 from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Forms, ScaleRule, Support, ValueFlow, Versions
 from roundel.ops.core.value import Gradients, Value, where
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type, filled, zero_of

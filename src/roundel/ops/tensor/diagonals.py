@@ -7,7 +7,8 @@ from roundel.ir.dims import minimum
 from roundel.ir.guards import must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import expect, expect_one_element, expect_rank
-from roundel.ops.core.declaration import InferredShape, custom_operator, operator
+from roundel.ops.core.declaration import InferredShape
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.traits import Forms, Support, ValueFlow
 from roundel.ops.tensor.base import (
     DATA,

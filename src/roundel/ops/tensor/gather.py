@@ -18,8 +18,9 @@ from roundel.ops.core.checks import (
     expect_rank,
     resolve_axis,
 )
-from roundel.ops.core.declaration import InferredShape, operator, require_static
+from roundel.ops.core.declaration import InferredShape, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, ScaleRule, Support
 from roundel.ops.core.value import Gradients, Value, concatenate, int32s
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type

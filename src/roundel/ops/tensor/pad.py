@@ -19,11 +19,8 @@ from roundel.ops.core.checks import (
     known,
     known_sizes,
 )
-from roundel.ops.core.declaration import (
-    InferredShape,
-    operator,
-    require_static,
-)
+from roundel.ops.core.declaration import InferredShape, require_static
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import (
     AxisOrder,
     Changes,

@@ -30,12 +30,9 @@ from roundel.ops.core.checks import (
     resolve_axes,
     resolve_axis,
 )
-from roundel.ops.core.declaration import (
-    InferredShape,
-    ShapeUndecidedError,
-    operator,
-)
+from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 from roundel.ops.core.dim_cases import is_read_from_data
+from roundel.ops.core.registry import operator
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.traits import (
     Forms,

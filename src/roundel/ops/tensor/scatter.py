@@ -17,8 +17,9 @@ from roundel.ops.core.checks import (
     known,
     known_dims,
 )
-from roundel.ops.core.declaration import InferredShape, Operator, operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Gradients, Value, int32s, where
 from roundel.ops.tensor.base import DATA, INDEX, each_type, filled

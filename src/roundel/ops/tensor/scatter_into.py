@@ -11,8 +11,9 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import MOVABLE_TYPES, expect, expect_rank, resolve_axis
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
 from roundel.ops.core.faults import Fault, index_out_of_range
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.core.value import Value, concatenate, int32s, where
 from roundel.ops.tensor.base import DATA, INDEX, each_type
 from roundel.ops.tensor.gather import flat_indices

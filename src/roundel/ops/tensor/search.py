@@ -8,8 +8,9 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.guards import must_be_at_most
 from roundel.ir.tensor import MAX_RANK
 from roundel.ops.core.checks import CARRIED_TYPES, expect, expect_equal, expect_rank
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator
 from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.traits import Support
 from roundel.ops.tensor.base import DATA, INDEX, each_type, filled, scalar_like
 

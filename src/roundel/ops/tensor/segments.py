@@ -7,8 +7,9 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.guards import must_equal
 from roundel.ops.core.checks import expect, expect_one_element, known_sizes
-from roundel.ops.core.declaration import InferredShape, Operator, operator
+from roundel.ops.core.declaration import InferredShape, Operator
 from roundel.ops.core.faults import Fault, index_out_of_range
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.tensor.base import DATA, INDEX, each_type, filled
 from roundel.ops.tensor.gather import flat_indices

@@ -18,7 +18,7 @@ from roundel.ops.core.checks import (
     known_dims,
     known_list,
 )
-from roundel.ops.core.declaration import InferredShape, operator, require_static
+from roundel.ops.core.declaration import InferredShape, require_static
 from roundel.ops.core.dim_cases import (
     AtMost,
     clamped,
@@ -27,6 +27,7 @@ from roundel.ops.core.dim_cases import (
     usually_at_most,
 )
 from roundel.ops.core.faults import Fault, index_out_of_range, quoted
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import AxisOrder, Changes, ScaleRule, Support, ValueFlow
 from roundel.ops.core.value import Gradients, Value, int32s
 from roundel.ops.numerics.fixed_point import INT32_MAX

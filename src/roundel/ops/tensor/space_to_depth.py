@@ -9,7 +9,8 @@ from roundel.ir import Array, Dim, Tensor
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import expect, expect_positive, expect_rank, known_list
-from roundel.ops.core.declaration import InferredShape, operator
+from roundel.ops.core.declaration import InferredShape
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Forms, Support, Versions
 from roundel.ops.core.value import Gradients, Value
 from roundel.ops.tensor.base import DATA, INDEX, UnaryDataMovement, each_type, subarray, zero_of

@@ -19,8 +19,9 @@ from roundel.ops.core.checks import (
     resolve_axes,
     resolve_axis,
 )
-from roundel.ops.core.declaration import InferredShape, custom_operator, operator
+from roundel.ops.core.declaration import InferredShape
 from roundel.ops.core.faults import Fault, quoted
+from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.shapes import must_broadcast_to
 from roundel.ops.core.traits import AxisOrder, Changes, Forms, Support, ValueFlow, Versions
 from roundel.ops.core.value import Gradients, Value, int32s

@@ -8,7 +8,8 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import minimum
 from roundel.ir.guards import must_equal
 from roundel.ops.core.checks import expect, expect_equal, expect_one_element, expect_rank
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator
+from roundel.ops.core.declaration import InferredShape, Operator
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.nn.nms import NmsCriteria, suppress
 from roundel.ops.numerics.fixed_point import INT32_MAX
 

@@ -14,7 +14,8 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.checks import expect, expect_equal, expect_rank
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator, require_static
+from roundel.ops.core.declaration import InferredShape, Operator, require_static
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.core.value import Value, where
 
 INTERPOLATE_CODE = "RoundelInterpolate"

@@ -8,7 +8,8 @@ from roundel.ir import Array, Dim, DType, Tensor
 from roundel.ir.dims import product
 from roundel.ir.guards import must_be_at_most
 from roundel.ops.core.checks import INDEX_TYPES, expect, expect_rank
-from roundel.ops.core.declaration import Operator, custom_operator
+from roundel.ops.core.declaration import Operator
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.core.shapes import MAX_WINDOW_SPAN
 from roundel.ops.core.value import Value, concatenate
 from roundel.ops.tensor.scatter_into import iota

@@ -7,8 +7,9 @@ import numpy as np
 from roundel.ir import Array, DType, Tensor
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.checks import INDEX_TYPES, expect, expect_equal, expect_rank, expect_within
-from roundel.ops.core.declaration import InferredShape, Operator, custom_operator
+from roundel.ops.core.declaration import InferredShape, Operator
 from roundel.ops.core.faults import Fault, index_out_of_range, quoted
+from roundel.ops.core.registry import custom_operator
 from roundel.ops.tensor.gather import flat_indices
 
 ROI_ALIGN_CODE = "RoundelRoiAlign"

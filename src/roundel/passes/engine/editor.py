@@ -18,7 +18,8 @@ from roundel.ir.guards import active_env
 from roundel.ops import OPERATORS, Operator, bind, make_node
 from roundel.ops.composite.base import Composite
 from roundel.ops.composite.stablehlo_case import StablehloCase
-from roundel.ops.core.declaration import ShapeUndecidedError, updated_inputs
+from roundel.ops.core.declaration import ShapeUndecidedError
+from roundel.ops.core.registry import updated_inputs
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.user_defined import UserOperator
 from roundel.ops.nn.resize import Resize

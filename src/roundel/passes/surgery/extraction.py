@@ -14,7 +14,7 @@ from roundel.formats.flatbuffer.tensors import (
     validated_tensor,
 )
 from roundel.ir import DType, Graph, Model, Node, Shape, Signature, Tensor
-from roundel.ops.core.declaration import updated_inputs
+from roundel.ops.core.registry import updated_inputs
 from roundel.passes.surgery.indexed_metadata import BY_POSITION, without_metadata
 
 #: One side of a signature.

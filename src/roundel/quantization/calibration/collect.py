@@ -112,7 +112,7 @@ class RangeObserver:
         """A `moments_job` on the same `probe` is done in the same pass, but for ONE's methods."""
         self.moments: dict[Tensor, Moments] = {}
         self._outputs = {tensor for graph in model.graphs for tensor in graph.outputs}
-        self._use_def = UseDef((n for graph in model.graphs for n in graph.nodes), self._outputs)
+        self._use_def = UseDef(model.all_nodes, self._outputs)
         # ONE calibrates only the main graph.
         is_one = calibration.method in ONE_METHODS
         probed = floats_in(activations(model.main)) if is_one else float_activations(model, data)
@@ -137,7 +137,7 @@ class RangeObserver:
             self._fixed = {tensor: (own.low, own.high) for tensor, own in observed.items()}
         else:
             self._observed = observed
-            nodes = tuple(node for graph in model.graphs for node in graph.nodes)
+            nodes = tuple(model.all_nodes)
             inputs = tuple(tensor for graph in model.graphs for tensor in graph.inputs)
             graph = Graph(inputs=inputs, outputs=tuple(self._outputs), nodes=nodes)
             self._saturation = Saturation(graph, observed)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from roundel.ir import DType, Model, Quantization, Tensor
+from roundel.quantization.floats import value_of
 
 Range: TypeAlias = tuple[float, float]
 Ranges: TypeAlias = Mapping[Tensor, Range]
@@ -18,7 +19,7 @@ HUGE = 1e18
 def recorded_ranges(model: Model) -> dict[Tensor, Range]:
     """Returns the ranges that the model's float activations carry."""
     ranges = {}
-    for tensor in (tensor for graph in model.graphs for tensor in graph.tensors):
+    for tensor in model.all_tensors:
         if tensor.dtype is DType.FLOAT32 and tensor.data is None and tensor.quantization:
             low, high = tensor.quantization.minimum, tensor.quantization.maximum
             if low is not None and high is not None and low.size and high.size:
@@ -36,6 +37,12 @@ def with_recorded_ranges(model: Model, ranges: Ranges) -> Model:
 def with_min_max(quantization: Quantization, extremes: Range) -> Quantization:
     low, high = np.array(extremes, np.float32).reshape(2, 1)
     return replace(quantization, minimum=low, maximum=high)
+
+
+def constant_range(constant: Tensor) -> Range:
+    """Returns a constant's least and greatest value, zero included."""
+    values = value_of(constant)
+    return float(values.min(initial=0)), float(values.max(initial=0))
 
 
 def is_usable(extremes: Range) -> bool:

@@ -81,7 +81,7 @@ class DynamicQuantizer:
         """`static` has the model's statistics, if there is any data."""
         self._options, self._static = options, static
         #: The nodes that it can convert.
-        self.nodes = [node for g in model.graphs for node in g.nodes if can_be_dynamic(node)]
+        self.nodes = [node for node in model.all_nodes if can_be_dynamic(node)]
         #: Layers that read the same tokens share their transform.
         self._readers: dict[Tensor, list[Node]] = defaultdict(list)
         for node in filter(_has_tokens, self.nodes):

@@ -17,7 +17,7 @@ def with_distinct_names(model: Model) -> Model:
 
     Converters can strip every name from a file.
     """
-    tensors = [tensor for graph in model.graphs for tensor in graph.tensors]
+    tensors = model.all_tensors
     names = NameAllocator(tensor.name for tensor in tensors)
     counts = Counter(tensor.name for tensor in tensors if tensor.data is None)
     graph, distinct = model.main, {}

@@ -5,10 +5,10 @@ Only the forms that ONE recognizes count, which are fewer than those that the op
 
 from collections.abc import Iterable, Iterator
 
-from roundel.errors import RoundelError
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.analysis import UseDef
-from roundel.ops import OPERATORS, Operator
+from roundel.ops import Operator
+from roundel.ops.core.registry import unchecked_producer
 from roundel.passes.engine import patterns
 from roundel.passes.engine.matcher import Match, Pattern, find_matches
 from roundel.quantization.mixed_precision.precisions import widened
@@ -34,11 +34,7 @@ class _UncheckedDataflow(UseDef):
         super().__init__(graph.nodes, graph.outputs)
 
     def producer(self, tensor: Tensor) -> Operator | None:
-        node = self.producers.get(tensor)
-        try:
-            return OPERATORS[node.kind](node) if node and node.kind in OPERATORS else None
-        except RoundelError:
-            return None
+        return unchecked_producer(self.producers, tensor)
 
     def matches(self, pattern: Pattern, node: Node) -> Iterator[Match]:
         for root in filter(None, map(self.producer, node.outputs)):

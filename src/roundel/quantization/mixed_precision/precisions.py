@@ -25,7 +25,7 @@ DYNAMIC = Precision(DType.FLOAT32, weights=DType.INT8)
 def named_layers(model: Model, scheme: Scheme) -> dict[Node, Precision]:
     """Returns the precision of each node that the scheme overrides."""
     producers: dict[str | Tensor, list[Node]] = defaultdict(list)
-    for node in (node for graph in model.graphs for node in graph.nodes):
+    for node in model.all_nodes:
         for tensor in node.outputs:
             producers[tensor].append(node)
             producers[tensor.name].append(node)
@@ -55,7 +55,7 @@ def _names_present(
     problem = f"the configuration names the layer {missing[0]!r:.200}, which the model lacks"
     if fitting:
         raise OptionError(f"{problem}, and {len(fitting)} of its alternates fit")
-    if any(tensor.name == missing[0] for graph in model.graphs for tensor in graph.tensors):
+    if any(tensor.name == missing[0] for tensor in model.all_tensors):
         raise OptionError(problem, remedy="a layer goes by its output, not an input or a constant")
     hint = nearest_hint(missing[0], (name for name in producers if isinstance(name, str)))
     raise OptionError(problem, remedy=hint or "a layer goes by the name of its output tensor")

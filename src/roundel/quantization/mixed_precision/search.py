@@ -12,7 +12,7 @@ from typing import NamedTuple
 from roundel.ir import DType, Node, Tensor
 from roundel.ir.dims import size_hint
 from roundel.progress import Progress, stages_of
-from roundel.quantization.calibration.ranges import Range, Ranges, is_usable
+from roundel.quantization.calibration.ranges import Ranges, constant_range, is_usable
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.mixed_precision.builder import MixedBuilder
 from roundel.quantization.mixed_precision.choices import Choices
@@ -23,7 +23,7 @@ from roundel.quantization.node_traits import computes_values, is_weighted
 from roundel.quantization.ptq.conventions import convention_for
 from roundel.quantization.ptq.convert import ConvertedModel
 from roundel.quantization.ptq.plan import BETWEEN_FLOATS
-from roundel.quantization.ptq.qparams import QParams, extremes
+from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.result import QuantizationResult
 from roundel.quantization.scheme import Scheme
 
@@ -197,7 +197,7 @@ def _roundings(
     ]
     for dtype, (converted, activation_ranges) in stored.items():
         convention = convention_for(dtype, builder.scheme)
-        ranges = {**activation_ranges, **{t: _range_of(t) for t in constants}}
+        ranges = {**activation_ranges, **{t: constant_range(t) for t in constants}}
         for tensor, (low, high) in ranges.items():
             if (own := converted.tensors.get(tensor)) and own.dtype is dtype:
                 qparams = QParams.of(dtype, own.scale, own.zero_point)
@@ -207,8 +207,3 @@ def _roundings(
                 continue
             found.setdefault(tensor, []).append(qparams)
     return found
-
-
-def _range_of(constant: Tensor) -> Range:
-    low, high = extremes(value_of(constant))
-    return low.item(), high.item()

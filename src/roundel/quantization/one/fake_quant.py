@@ -23,8 +23,8 @@ _F32 = DType.FLOAT32
 def fake_quantize(model: Model) -> Model:
     """Constants are dequantized, and QUANTIZE and DEQUANTIZE follow each quantized activation."""
     plain = with_float_constants(model)
-    names = NameAllocator(tensor.name for graph in plain.graphs for tensor in graph.tensors)
-    if plain is model and not any(has_scale(t) for g in model.graphs for t in g.tensors):
+    names = NameAllocator(tensor.name for tensor in plain.all_tensors)
+    if plain is model and not any(has_scale(t) for t in model.all_tensors):
         raise UnsupportedError("the model is not quantized", remedy="quantize it first")
     rewriters = [_FakeQuantizer(names) for _ in plain.graphs]
     graphs = [

@@ -26,7 +26,7 @@ def quantize_onnx_fq_model(model: Model) -> Model:
     """Removes the QDQ pairs, whose inputs take their parameters. Other tensors stay float."""
     trained_qparams: dict[Tensor, QParams] = {}
     model = rebuilt(model, [_without_pairs(graph, trained_qparams) for graph in model.graphs], {})
-    nodes = [node for graph in model.graphs for node in graph.nodes]
+    nodes = model.all_nodes
     for node in nodes:
         source = next(iter(floats_in(node.operands)), None)
         if (copies_values(node) or node.op == MaxPool2D.name) and source in trained_qparams:

@@ -25,7 +25,7 @@ def requantize(model: Model) -> Model:
 
     The weights of float and of int16 layers stay int8, which is all that their kernels take.
     """
-    tensors = (tensor for graph in model.graphs for tensor in graph.tensors)
+    tensors = model.all_tensors
     unsigned = {tensor: _unsigned(tensor) for tensor in tensors if _is_signed_byte(tensor.decoded)}
     activations = {old: new for old, new in unsigned.items() if not is_constant(old)}
     if not activations:

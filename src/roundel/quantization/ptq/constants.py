@@ -78,9 +78,7 @@ class QuantizedConstants:
     """The first copy of a constant keeps its name. Uses that store it alike share a copy."""
 
     def __init__(self, model: Model, *, save_min_max: bool) -> None:
-        self.names = NameAllocator(
-            tensor.name for graph in model.graphs for tensor in graph.tensors
-        )
+        self.names = NameAllocator(tensor.name for tensor in model.all_tensors)
         self._with_range = save_min_max
         self._copied: set[Tensor] = set()
         self._rounded: dict[tuple[Tensor, object], Tensor] = {}

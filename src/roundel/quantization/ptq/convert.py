@@ -10,14 +10,20 @@ from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ops import declaration_of
 from roundel.ops.core.inference import check_model
 from roundel.ops.core.linking import without_fused_tanh
-from roundel.quantization.calibration.ranges import Range, Ranges, is_usable, recorded_ranges
+from roundel.quantization.calibration.ranges import (
+    Range,
+    Ranges,
+    constant_range,
+    is_usable,
+    recorded_ranges,
+)
 from roundel.quantization.editing import option, rebuilt, with_nodes
-from roundel.quantization.floats import floats_in, is_constant, to_float, value_of
+from roundel.quantization.floats import floats_in, is_constant, to_float
 from roundel.quantization.mixed_precision.precisions import Precision, named_layers
 from roundel.quantization.ptq.constants import QuantizedConstants
 from roundel.quantization.ptq.int4_dense import with_int4_dense_as_convolutions
 from roundel.quantization.ptq.plan import PrecisionPlan
-from roundel.quantization.ptq.qparams import QParams, extremes
+from roundel.quantization.ptq.qparams import QParams
 from roundel.quantization.ptq.rewriter import QuantizingRewriter
 from roundel.quantization.ptq.weights import Refine, WeightedLayer, hybrid_layers, unrefined
 from roundel.quantization.scheme import LAYER_TYPES, Scheme
@@ -174,8 +180,7 @@ def _interface(
 
     def can_be_quantized(tensor: Tensor) -> bool:
         if is_constant(tensor):
-            low, high = extremes(value_of(tensor))
-            return is_usable((low.item(), high.item()))
+            return is_usable(constant_range(tensor))
         is_known = tensor in ranges and is_usable(ranges[tensor])
         return is_known and tensor in written and not tensor.is_variable
 

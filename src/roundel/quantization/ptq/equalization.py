@@ -80,7 +80,7 @@ def equalize(
     """
     probed = set(shared.probe.tensors)
     # Rescaling one user of shared weights would leave the file with two copies.
-    nodes = (node for graph in model.graphs for node in graph.nodes)
+    nodes = model.all_nodes
     sharing = {layer for layers in sharing_weights(nodes) for layer in layers}
     groups = find_equalization_groups(model.main)
     groups = (group for group in groups if sharing.isdisjoint((*group.writers, *group.readers)))
@@ -93,7 +93,9 @@ def equalize(
     found = map_merge(job, add_each, data, executor, progress, job.probe.chunk_size)
     channel_ranges = dict(zip(widths, found, strict=True))
     constants = {
-        node: _constants(node) for b in equalization_groups for node in (*b.writers, *b.readers)
+        node: _constants(node)
+        for group in equalization_groups
+        for node in (*group.writers, *group.readers)
     }
     record: dict[str, list[int]] = {}
     applied: dict[Tensor, Array] = {}

@@ -19,11 +19,10 @@ from roundel.ops.core.traits import ActivationKind
 from roundel.ops.signal.dft import Dft
 from roundel.ops.signal.fourier import Rfft, Rfft2D
 from roundel.ops.signal.spectrogram import AudioSpectrogram
-from roundel.quantization.calibration.ranges import Range, Ranges, is_usable
+from roundel.quantization.calibration.ranges import Range, Ranges, constant_range, is_usable
 from roundel.quantization.editing import input_named
 from roundel.quantization.floats import floats_in, is_constant, value_of
 from roundel.quantization.node_traits import is_weighted, output_channels, sums_products
-from roundel.quantization.ptq.qparams import extremes
 from roundel.quantization.scheme import Scheme
 
 #: A sum of products averages rounding errors, so features may differ by more than results may.
@@ -154,9 +153,8 @@ class FloatRegions:
 
     def _range(self, tensor: Tensor) -> Range:
         if is_constant(tensor):
-            low, high = (end.item() for end in extremes(value_of(tensor)))
-        else:
-            low, high = self._ranges.get(tensor, (0, 0))
+            return constant_range(tensor)
+        low, high = self._ranges.get(tensor, (0, 0))
         return min(low, 0), max(high, 0)
 
     def _keep_decoding(self, joined: set[Tensor]) -> None:

@@ -79,7 +79,7 @@ class Quantizer:
     def _refined_layers(self, model: Model) -> list[Node]:
         if not self._uses_gptq and not self._corrects_bias:
             return []
-        nodes = (node for graph in model.graphs for node in graph.nodes)
+        nodes = model.all_nodes
         return [node for node in nodes if is_weighted(node) and not weights_obstacle(node)]
 
     def _measure(self, probe: ProbeView, options: QuantizeOptions) -> None:
@@ -127,7 +127,7 @@ class Quantizer:
 
     def in_one_type(self, dtype: DType) -> tuple[ConvertedModel, Ranges]:
         """Returns the model with every layer in one type and no refinements, and its ranges."""
-        nodes = [node for graph in self.model.graphs for node in graph.nodes if node.outputs]
+        nodes = [node for node in self.model.all_nodes if node.outputs]
         scheme = widened(self.model, self.scheme, nodes, dtype)
         if dtype.numpy.itemsize > 1:
             scheme = replace(scheme, input_type=(DType.FLOAT32,), output_type=(DType.FLOAT32,))
@@ -141,7 +141,7 @@ class Quantizer:
         narrow = {t for t, dtype in interface_types(graph, scheme) if dtype.numpy.itemsize == 1}
         cells = Cells(self.model, wanted=scheme.follows_tflite)
         named = cell_precisions(cells, scheme) | named
-        for node in (node for graph in self.model.graphs for node in graph.nodes):
+        for node in self.model.all_nodes:
             dtype = named[node].dtype if node in named else scheme.dtype
             narrow.update((*node.operands, *node.outputs) if dtype.numpy.itemsize == 1 else ())
         return self._observer.ranges(set(self._observer.probe.tensors) - narrow | cells.tensors)

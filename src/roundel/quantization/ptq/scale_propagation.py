@@ -9,14 +9,15 @@ from roundel.ops import Operator, declaration_of
 from roundel.ops.core.traits import ScaleRule
 from roundel.ops.numerics.fixed_point import round_half_away
 from roundel.ops.recurrent.lstm import SequenceLstm
+from roundel.quantization.calibration.ranges import constant_range
 from roundel.quantization.editing import option
-from roundel.quantization.floats import floats_in, is_constant, value_of
+from roundel.quantization.floats import floats_in, is_constant
 from roundel.quantization.mixed_precision.precisions import FLOAT
 from roundel.quantization.ptq.conventions import TFLITE, Convention, convention_for
 from roundel.quantization.ptq.plan import PrecisionPlan, pads_with_lowest
-from roundel.quantization.ptq.qparams import QParams, extremes
+from roundel.quantization.ptq.qparams import QParams
 
-#: A float tensor as it is stored in one type. Nodes of different types read different slots.
+#: A float tensor as it is stored in one type. It has a range for each type that reads it.
 TypedTensor: TypeAlias = tuple[Tensor, DType]
 #: Up to this factor, a wider range costs less than a second rounding does.
 _SLIGHTLY_WIDER = 1.5
@@ -92,8 +93,7 @@ class ScalePropagation:
         trained = self._plan.trained_qparams.get(tensor)
         trained = trained if trained and trained.dtype is dtype else None
         if is_constant(tensor):
-            least, greatest = extremes(value_of(tensor))
-            return TensorRange(least.item(), greatest.item(), None, trained)
+            return TensorRange(*constant_range(tensor), None, trained)
         convention = convention_for(dtype, self._plan.scheme)
         producer = self._plan.use_def.producers.get(tensor)
         producer_op = declaration_of(producer) if producer else Operator

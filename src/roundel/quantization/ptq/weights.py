@@ -165,7 +165,7 @@ def unrefined(layer: WeightedLayer) -> tuple[WeightedLayer, Adjustment]:
 def hybrid_layers(model: Model, scheme: Scheme) -> Iterator[tuple[Node, WeightedLayer | str]]:
     """Yields each layer whose weights alone are to be quantized, or why they cannot be."""
     named = named_layers(model, scheme)
-    for node in (node for graph in model.graphs for node in graph.nodes):
+    for node in model.all_nodes:
         precision = named.get(node, usual_precision(scheme))
         x = input_named(node, "x") if is_weighted(node) else None
         if x is None or x.dtype is not DType.FLOAT32 or precision == FLOAT:

@@ -8,11 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from math import ceil, log2
 
-import numpy as np
-
 from roundel.ir import DType, Node, Tensor
-from roundel.quantization.calibration.ranges import Range, Ranges, is_usable
-from roundel.quantization.floats import is_constant, value_of
+from roundel.quantization.calibration.ranges import Range, Ranges, constant_range, is_usable
+from roundel.quantization.floats import is_constant
 from roundel.quantization.mixed_precision.precisions import Precision, usual_precision
 from roundel.quantization.node_traits import is_weighted
 from roundel.quantization.ptq.conventions import convention_for
@@ -104,10 +102,7 @@ class Boundaries:
     def _range(self, tensor: Tensor) -> Range | None:
         if tensor.is_variable:
             return None
-        found = self._ranges.get(tensor)
-        if is_constant(tensor):
-            values = value_of(tensor)
-            found = float(np.min(values, initial=0)), float(np.max(values, initial=0))
+        found = constant_range(tensor) if is_constant(tensor) else self._ranges.get(tensor)
         return found if found and is_usable(found) else None
 
     def _group_qparams(

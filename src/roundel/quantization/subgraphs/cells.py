@@ -12,9 +12,9 @@ or the terms and the result of a sum in a cell, which then needs no rescaling.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from roundel.evaluation.subgraphs import downstream, entry_points
+from roundel.evaluation.subgraphs import entry_points
 from roundel.ir import DType, Graph, Model, Node, Tensor
-from roundel.ir.analysis import UseDef
+from roundel.ir.analysis import UseDef, downstream
 from roundel.ops import declaration_of
 from roundel.ops.core.traits import Forms, ValueFlow
 from roundel.ops.math.elementwise import Add, Broadcasting, Mul, Sub, Unary
@@ -39,7 +39,7 @@ class Cells:
         self.nodes: set[Node] = set()
         #: The tensors that a cell holds in int16.
         self.tensors: set[Tensor] = set()
-        nodes = [node for graph in model.graphs for node in graph.nodes]
+        nodes = model.all_nodes
         if not self.junctions.operands and not any(node.op == Tanh.name for node in nodes):
             return
         nodes = [node for node in nodes if floats_in(node.outputs)]

@@ -74,7 +74,7 @@ class Junctions:
         for node, numbers in calls.items():
             self._join_ports(node, numbers)
         for node, numbers in calls.items():
-            skipped: list[Junction | None] = [None] * (node.op == If.name)
+            skipped: list[Junction | None] = [None] if node.op == If.name else []
             self.operands[node] = skipped + self._add(arguments_of(node), numbers[0], "in", True)
             self.results[node] = self._add(node.outputs, numbers[-1], "out", False)
         for number in dict.fromkeys(number for numbers in calls.values() for number in numbers):
@@ -139,7 +139,7 @@ def loop_control(model: Model) -> dict[Node, str]:
     The choice of a class, as in greedy decoding, is no more fragile there than anywhere else.
     """
     found: dict[Node, None] = {}
-    for loop in (node for graph in model.graphs for node in graph.nodes if node.op == While.name):
+    for loop in (node for node in model.all_nodes if node.op == While.name):
         condition, body = (model.graphs[number] for number in callees(loop))
         producers = UseDef([*condition.nodes, *body.nodes]).producers
         carried = {

@@ -4,13 +4,13 @@ from roundel.data import Dataset
 from roundel.evaluation.subgraphs import (
     activations,
     callees,
-    downstream,
     entry_points,
     probed_graphs,
     variable_uses,
 )
 from roundel.formats.flatbuffer.calls import called_graphs
 from roundel.ir import DType, Model, Node, Tensor
+from roundel.ir.analysis import downstream
 from roundel.quantization.calibration.ranges import Ranges
 from roundel.quantization.floats import floats_in, is_constant
 

@@ -6,7 +6,7 @@
 `sensitivity` turns into a row importance and a column Hessian for each stack.
 
 3. The row importance allocates bit planes (`bit_allocation`), and the Hessian drives GPTQ rounding
-(`encoding_progress`).
+(`encoding`).
 
 4. `emit` writes the encoded matrices into the model.
 """

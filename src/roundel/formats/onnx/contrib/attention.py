@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import concat, positions
+from roundel.formats.onnx.arrays import concat, positions, reshape_exactly
 from roundel.formats.onnx.contrib.dynamic import scaled_matmul
 from roundel.formats.onnx.contrib.registry import (
     contributes,
@@ -56,12 +56,6 @@ def merge_heads(x: Value) -> Value:
     return x.moveaxis(1, 2).reshape([batch, tokens, heads * depth])
 
 
-def _column(x: Value, batch: Dim) -> Value:
-    """Reshapes with no -1, so that a vector of another length is an error and is not broadcast."""
-    shape = [batch, 1, 1, 1]
-    return x.apply("RESHAPE", x.builder.shape_value(shape), shape=shape)
-
-
 def _kept_keys(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
     """Returns which keys are no padding, from ones and zeros or from each sequence's bounds."""
     mask = mask.astype(DType.INT32)
@@ -72,8 +66,9 @@ def _kept_keys(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
         raise UnsupportedError(f"with a mask of rank {mask.rank}")
     position = positions(mask.builder, keys)
     if mask.size != 2 * batch:
-        return position < _column(mask, batch)
-    ends, starts = (_column(bound, batch) for bound in mask.reshape([2, batch]).unstack(0))
+        return position < reshape_exactly(mask, [batch, 1, 1, 1])
+    bounds = mask.reshape([2, batch]).unstack(0)
+    ends, starts = (reshape_exactly(bound, [batch, 1, 1, 1]) for bound in bounds)
     return (position < ends) & ~(position < starts)
 
 

@@ -7,6 +7,7 @@ from roundel.formats.onnx.blockwise import bits_of, blockwise_constant, dequanti
 from roundel.formats.onnx.contrib.registry import contributes, expect_shape, required, standard
 from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import OnnxNode
+from roundel.formats.onnx.values import constant_array
 from roundel.ir import Array, DType
 from roundel.ir.blockwise import CODE_TYPES, Blocks
 from roundel.ir.dims import ceil_div
@@ -16,12 +17,6 @@ from roundel.ops.core.value import Value
 
 #: The `accuracy_level` that allows the input to be quantized to int8.
 _INT8_ACCURACY = 4
-
-
-def _constant(x: Value, role: str) -> Array:
-    if x.array is None:
-        raise UnsupportedError(f"with `{role}` given at run time")
-    return x.array
 
 
 def _bits(node: OnnxNode) -> int:
@@ -37,12 +32,14 @@ def _unpacked(x: Value, role: str, bits: int, rows: int, columns: int, padded: i
         x.dtype is DType.UINT8 and x.size == size,
         f"tensor {x.tensor} should be {size} bytes of `{role}`",
     )
-    return unpack_bits(_constant(x, role).reshape(rows, -1), bits, is_signed=False)[:, :columns]
+    return unpack_bits(constant_array(x, role).reshape(rows, -1), bits, is_signed=False)[
+        :, :columns
+    ]
 
 
 def _per_block(x: Value, role: str, shape: tuple[int, ...]) -> Array:
     expect(x.size == np.prod(shape), f"tensor {x.tensor} should be {list(shape)} `{role}`")
-    return _constant(x, role).reshape(shape)
+    return constant_array(x, role).reshape(shape)
 
 
 @contributes(
@@ -81,7 +78,7 @@ def low_bit_matmul(
         zeros = _per_block(zero_points, "zero_points", shape)
     rows = x.astype(DType.FLOAT32)
     if groups:
-        order = _order_by_block(_constant(groups, "g_idx").reshape(-1)[:depth], depth, size)
+        order = _order_by_block(constant_array(groups, "g_idx").reshape(-1)[:depth], depth, size)
         if (order != np.arange(depth)).any():
             expect_shape("input", x, *x.shape[:-1], depth)
             rows, codes = rows.take(order, -1), codes[:, order]
@@ -110,8 +107,8 @@ def low_bit_gather(
     node: OnnxNode, data: Value, indices: Value, scales: Value, zero_points: Value | None
 ) -> Value:
     expect(data.dtype in (DType.INT8, DType.UINT8), f"tensor {data.tensor} should hold integers")
-    codes, per_block = _constant(data, "data"), _constant(scales, "scales")
-    zeros = _constant(zero_points, "zero_points") if zero_points else None
+    codes, per_block = constant_array(data, "data"), constant_array(scales, "scales")
+    zeros = constant_array(zero_points, "zero_points") if zero_points else None
     if (bits := bits_of(data)) == 8 and data.dtype is DType.UINT8:
         # Bytes hold the narrower integers along their last axis.
         bits = _bits(node)

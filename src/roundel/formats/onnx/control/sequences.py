@@ -16,6 +16,7 @@ from roundel.formats.onnx.arrays import concat, fill, positions, scalar, wrap_ne
 from roundel.ir import Dim, DType
 from roundel.ir.dims import maximum
 from roundel.ops.core.checks import expect
+from roundel.ops.core.shapes import common_dims
 from roundel.ops.core.value import Value, int32s, stack, where
 
 #: The shape of every element of a sequence, with None where they may differ.
@@ -144,7 +145,7 @@ def is_empty_list(item: Item) -> bool:
 def common_shape(a: ElementShape, b: ElementShape) -> ElementShape:
     if len(a) != len(b):
         raise UnsupportedError("with a sequence of dynamic length whose elements differ in rank")
-    return tuple(first if first == second else None for first, second in zip(a, b, strict=True))
+    return common_dims(a, b)
 
 
 def as_stacked(sequence: TensorSequence) -> Stacked:

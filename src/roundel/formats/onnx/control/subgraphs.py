@@ -20,6 +20,7 @@ from roundel.ops import make_node
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import InferredShape
 from roundel.ops.core.shape_values import is_shape_like
+from roundel.ops.core.shapes import common_dims
 from roundel.ops.core.value import Value, int32s
 
 #: The rows that a scan output starts with, if the loop's length is not known before it runs.
@@ -80,9 +81,7 @@ def _common_shape(a: Value | Tensor, b: Value | Tensor) -> InferredShape:
     expect(a.dtype is b.dtype, f"a value is {a.dtype} in one subgraph and {b.dtype} in another")
     if a.rank != b.rank:
         raise UnsupportedError("with a value whose rank is decided at run time")
-    return [
-        a_dim if a_dim == b_dim else None for a_dim, b_dim in zip(a.shape, b.shape, strict=True)
-    ]
+    return common_dims(a.shape, b.shape)
 
 
 def _placeholder(builder: OnnxBuilder, dtype: DType, shape: InferredShape) -> Value:
@@ -167,13 +166,10 @@ def repeat(
             step = iterate(index, before)
             after = [index, scalar(step.keep_going or keep_going), *step.state]
             relaxed = [
-                [
-                    None if None in pair else pair[0]
-                    for pair in zip(shape, _common_shape(a, b), strict=True)
-                ]
+                common_dims(shape, _common_shape(a, b))
                 for shape, a, b in zip(shapes, carried, after, strict=True)
             ]
-            has_converged = list(map(list, shapes)) == relaxed
+            has_converged = shapes == relaxed
             for value in step.scan_outputs if has_converged else ():
                 stack, updated = _stacked(value, index, None if condition else trip_count)
                 carried.append(stack)

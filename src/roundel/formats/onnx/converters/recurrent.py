@@ -9,13 +9,11 @@ from functools import partial
 from typing import NamedTuple
 
 from roundel.errors import UnsupportedError
-from roundel.formats.onnx.arrays import fill
+from roundel.formats.onnx.arrays import fill, reshape_exactly
 from roundel.formats.onnx.control.subgraphs import Iteration, repeat
 from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import CONVERTERS, OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
-from roundel.ir import Dim
-from roundel.ir.dims import product
 from roundel.ops.composite.padding import strided_slice
 from roundel.ops.core.checks import expect, expect_rank
 from roundel.ops.core.value import Value, int32s, stack, where
@@ -173,13 +171,6 @@ def _reversed(x: Value, lengths: Value | None) -> Value:
     return x.apply("REVERSE_V2", int32s([0]))
 
 
-def _with_shape(x: Value, shape: Sequence[Dim]) -> Value:
-    """Reshapes with no -1, so that a batch of another size is an error and is not broadcast."""
-    if x.size == product(shape):
-        return x.reshape(shape)
-    return x.apply("RESHAPE", x.builder.shape_value(shape), shape=shape)
-
-
 def _scan(
     cell: Cell, x: Value, state: Sequence[Value], lengths: Value | None
 ) -> tuple[Value, list[Value]]:
@@ -194,9 +185,9 @@ def _scan(
         next_state = [where(is_live, new, old) for new, old in zip(after, before, strict=True)]
         return Iteration(next_state, [where(is_live, after[0], 0)])
 
-    state = [_with_shape(value, [x.shape[1], cell.units]) for value in state]
+    state = [reshape_exactly(value, [x.shape[1], cell.units]) for value in state]
     count = x.builder.dim_value(x.shape[0])
-    column = lengths and _with_shape(lengths, [x.shape[1], 1])
+    column = lengths and reshape_exactly(lengths, [x.shape[1], 1])
     if x.shape[0] != 1 and cell.node.op not in cell.node.builder.unrolled:
         final, (outputs,) = repeat(iterate, state, count)
         return outputs, final

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from blake3 import blake3
 
-from roundel.training.layers import Parameter
+from roundel.training.weights.layers import Parameter
 
 
 class _Fingerprint(NamedTuple):

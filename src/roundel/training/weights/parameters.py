@@ -14,9 +14,9 @@ from roundel.ops import Operator, declaration_of
 from roundel.ops.control.control_flow import If, While
 from roundel.ops.math.elementwise import Add, AddV2, Mul
 from roundel.ops.tensor.reshape import Reshaping, Transpose
-from roundel.training.layers import Parameter, ParameterUse, TrainableLayer
-from roundel.training.sharing import shared_parameters
 from roundel.training.unrolling import fold_node
+from roundel.training.weights.layers import Parameter, ParameterUse, TrainableLayer
+from roundel.training.weights.sharing import shared_parameters
 
 #: A greater constant is a mask, and not a bias.
 _LARGEST_BIAS = 1e3
@@ -102,7 +102,7 @@ class ModelWeights:
             graph = self._model.graphs[index]
             passed = {
                 tensor: constants[slot]
-                for slot, tensor in enumerate(graph.inputs, isinstance(op, If))
+                for slot, tensor in enumerate(graph.inputs, 1 if isinstance(op, If) else 0)
                 if slot in constants
                 and (not isinstance(op, While) or graph.outputs[slot : slot + 1] == (tensor,))
             }

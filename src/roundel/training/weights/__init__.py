@@ -1,0 +1,1 @@
+"""Finds the weights that can be trained, their layers, and the copies that graphs share."""
