@@ -9,7 +9,6 @@ from roundel.data.values import as_stored
 from roundel.errors import located
 from roundel.evaluation.map_reduce import CHUNK_SAMPLES
 from roundel.evaluation.replay import GraphRunner, Reservoir
-from roundel.evaluation.subgraphs import entry_points
 from roundel.ir import Array, Model, Node, Tensor
 from roundel.ir.locks import COMPILE_WAIT_SECONDS, ForkSafeLock
 from roundel.ir.state import State
@@ -77,7 +76,7 @@ class ActivationProbe:
 
     @cached_property
     def _has_state(self) -> bool:
-        graphs = (link(self._model, index) for index in entry_points(self._model))
+        graphs = (link(self._model, index) for index in self._model.entry_points)
         return any(node.touches_state for graph in graphs for node in graph.nodes)
 
     def run(self, sample: Sample) -> list[Array]:

@@ -37,11 +37,6 @@ def arguments_of(node: Node) -> tuple[Tensor, ...]:
     return node.operands[1:] if node.op == If.name else node.operands
 
 
-def entry_points(model: Model) -> list[int]:
-    """Returns the numbers of the main graph and of the signatures' graphs."""
-    return list(dict.fromkeys([0, *(signature.graph for signature in model.signatures)]))
-
-
 def is_replayable(model: Model, node: Node) -> bool:
     """Whether the node has subgraphs whose results follow from its operands alone."""
     if not callees(node):

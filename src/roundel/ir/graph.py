@@ -139,6 +139,11 @@ class Model:
         return self.graphs[0]
 
     @property
+    def entry_points(self) -> list[int]:
+        """The numbers of the main graph and of the signatures' graphs."""
+        return list(dict.fromkeys([0, *(signature.graph for signature in self.signatures)]))
+
+    @property
     def all_nodes(self) -> list[Node]:
         """The nodes of every graph."""
         return [node for graph in self.graphs for node in graph.nodes]

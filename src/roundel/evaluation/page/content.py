@@ -57,7 +57,7 @@ class _Describer:
         self.macs: dict[Tensor, Dim | None] = {}
         self.iterations: dict[Tensor, Dim | None] = {}
         # The main graph comes last, so that its counts hold for the subgraphs that it shares.
-        for index in sorted({0, *(s.graph for s in model.signatures)}, reverse=True):
+        for index in sorted(model.entry_points, reverse=True):
             ports = with_default_sizes([Port.of(tensor) for tensor in model.graphs[index].inputs])
             count = count_macs(model, [port.shape for port in ports], index)
             self.macs |= count.by_node

@@ -50,7 +50,7 @@ def inlined(model: Model, selects: Selector) -> Model:
     if not kinds:
         return model
     graphs, linker = list(model.graphs), Linker(model)
-    entries = {0, *(signature.graph for signature in model.signatures)}
+    entries = set(model.entry_points)
     for index in entries:
         # This refuses calls that are cyclic, too deep or too many.
         linker.link(index)

@@ -166,7 +166,7 @@ def check_model(model: Model) -> None:
         _check_wiring(graph)
     linker = Linker(model)
     # Other graphs get their input shapes from their callers, whatever they declare.
-    for index in sorted({0, *(signature.graph for signature in model.signatures)}):
+    for index in sorted(model.entry_points):
         graph = linker.link(index)
         for declared, node in zip(graph.nodes, infer(graph).graph.nodes, strict=True):
             for output, inferred in zip(declared.outputs, node.outputs, strict=True):

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.analysis.macs import count_macs
-from roundel.evaluation.subgraphs import entry_points
 from roundel.ir import DType, Node, Tensor
 from roundel.ir.analysis import UseDef
 from roundel.ir.dims import size_hint
@@ -97,7 +96,7 @@ class Choices:
         self.vertices = [self._vertex(item, own) for item, own in self._options.items()]
         if FLOAT not in precisions:
             self._prefer_integer_interface()
-        entries = [builder.model.graphs[index] for index in entry_points(builder.model)[1:]]
+        entries = [builder.model.graphs[index] for index in builder.model.entry_points[1:]]
         self._other_signatures = [
             inner
             for node in (node for graph in entries for node in graph.nodes)

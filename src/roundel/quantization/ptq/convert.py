@@ -174,7 +174,7 @@ def _interface(
         for node in other.nodes
         for name in declaration_of(node).subgraph_options
     }
-    if index in called or index not in (0, *(signature.graph for signature in model.signatures)):
+    if index in called or index not in model.entry_points:
         return [t.dtype for t in graph.inputs], [t.dtype for t in graph.outputs]
     written = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
 

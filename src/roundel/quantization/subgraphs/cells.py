@@ -12,7 +12,6 @@ or the terms and the result of a sum in a cell, which then needs no rescaling.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from roundel.evaluation.subgraphs import entry_points
 from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.analysis import UseDef, downstream
 from roundel.ops import declaration_of
@@ -54,7 +53,7 @@ class Cells:
         for node in self._merges:
             if self.tensors.issuperset(_moved(node)[len(node.outputs) :]):
                 self._absorb(_moved(node))
-        for index in entry_points(model):
+        for index in model.entry_points:
             self._pair_hidden_states(model.graphs[index])
         moving = (node for node in nodes if not computes_values(node) or node.op == "FILL")
         self.nodes.update(node for node in moving if self.tensors.issuperset(node.outputs))

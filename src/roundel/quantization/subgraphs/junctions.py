@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from roundel.evaluation.subgraphs import arguments_of, callees, entry_points, variable_uses
+from roundel.evaluation.subgraphs import arguments_of, callees, variable_uses
 from roundel.formats.flatbuffer.calls import called_graphs
 from roundel.ir import DType, Model, Node, Tensor
 from roundel.ir.analysis import UseDef
@@ -80,7 +80,7 @@ class Junctions:
         for number in dict.fromkeys(number for numbers in calls.values() for number in numbers):
             self.inputs[number] = self._add(model.graphs[number].inputs, number, "in", False)
             self.outputs[number] = self._add(model.graphs[number].outputs, number, "out", True)
-        for number in self.inputs.keys() & entry_points(model):
+        for number in self.inputs.keys() & model.entry_points:
             for junction in filter(None, [*self.inputs[number], *self.outputs[number]]):
                 junction.is_public = True
         for name, node in (use for graph in model.graphs for use in variable_uses(graph)):

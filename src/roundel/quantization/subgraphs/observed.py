@@ -4,7 +4,6 @@ from roundel.data import Dataset
 from roundel.evaluation.subgraphs import (
     activations,
     callees,
-    entry_points,
     probed_graphs,
     variable_uses,
 )
@@ -21,7 +20,7 @@ def float_activations(model: Model, data: Dataset | None = None) -> list[Tensor]
     With `data`, it leaves out the signatures that have none, and whatever is computed from the
     variables that those would have written.
     """
-    entries = running = entry_points(model)
+    entries = running = model.entry_points
     if data is not None and len(entries) > 1:
         keys = {key for key, _ in next(iter(data)).calls}
         given = {0, *(signature.graph for signature in model.signatures if signature.key in keys)}

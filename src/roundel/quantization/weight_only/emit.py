@@ -90,7 +90,7 @@ def with_encoded(model: Model, encoded: Mapping[Matrix, Tensor | BcqMatrix]) -> 
 def _inferred_shapes(model: Model) -> dict[Tensor, Shape]:
     """Returns the shapes that follow from the inputs, since a file's declared ones may be wrong."""
     shapes: dict[Tensor, Shape] = {}
-    for index in {0, *(signature.graph for signature in model.signatures)}:
+    for index in model.entry_points:
         shapes |= {tensor: tensor.shape for tensor in model.graphs[index].inputs}
         inferred = infer_computed_shapes(link(model, index), None).tensors
         shapes |= {old: new.shape for old, new in inferred.items()}
