@@ -271,8 +271,6 @@ def test_an_object_has_no_data_and_needs_no_library(tmp_path, target):
     assert outside("loop") - {"loop_run"} in ({"__aeabi_fadd"}, {"__addsf3"})
 
 
-#: These spare CMake its trial builds.
-KNOWN_TO_WORK = [f"-DCMAKE_{language}_COMPILER_FORCED=1" for language in ("C", "CXX")]
 USER_PROGRAM = """
 #include <stdio.h>
 #include "one/adder.h"
@@ -305,12 +303,7 @@ def test_cmake_builds_models_that_share_an_arena_into_a_cpp_program(tmp_path):
         "target_link_libraries(user adder_model net_model)\n"
     )
     _run(
-        program("cmake"),
-        "-B",
-        "build",
-        f"-DCMAKE_CXX_COMPILER={program('clang++')}",
-        *KNOWN_TO_WORK,
-        cwd=tmp_path,
+        program("cmake"), "-B", "build", f"-DCMAKE_CXX_COMPILER={program('clang++')}", cwd=tmp_path
     )
     _run(program("cmake"), "--build", "build", cwd=tmp_path)
     assert _run(tmp_path / "build" / "user") == "11 12 11 "
@@ -320,14 +313,7 @@ def test_cmake_builds_models_that_share_an_arena_into_a_cpp_program(tmp_path):
 def test_the_example_builds_and_prints_what_the_reference_gives(tmp_path, target, blob):
     model, (x,) = dense()
     write_folder(tmp_path, generate(model, target_named(target), blob=blob).files)
-    _run(
-        program("cmake"),
-        "-B",
-        "build",
-        f"-DCMAKE_C_FLAGS={' '.join(WARNINGS)}",
-        *KNOWN_TO_WORK,
-        cwd=tmp_path,
-    )
+    _run(program("cmake"), "-B", "build", f"-DCMAKE_C_FLAGS={' '.join(WARNINGS)}", cwd=tmp_path)
     _run(program("cmake"), "--build", "build", cwd=tmp_path)
     expected = " ".join(map(str, interpret(model, [x * 0])[0].flat))
     assert _run(tmp_path / "build" / "model_example", cwd=tmp_path) == f"output0: {expected}\n"
