@@ -1,7 +1,8 @@
 """Selects Helium instructions for patterns that GCC would compile lane by lane, or at length.
 
-It is a peephole pass before printing. Widening loads, narrowing stores, minima and maxima, float
-selects and products with a scalar become intrinsics, so that GCC's code is close to Clang's.
+It is a peephole pass before printing. Widening loads, narrowing stores, conversions, minima and
+maxima, float selects and arithmetic with a scalar become intrinsics, so that GCC's code is close to
+Clang's.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,8 @@ from roundel.lang.types import F32, I32, INDEX, Kind, Type
 from roundel.lang.values import Value
 
 _VECTOR_BITS = 128
-_FLOATS = F32.of(4)
+_FLOATS, _WORDS = F32.of(4), I32.of(4)
+_TAKE_A_SCALAR = {"add": "vaddq_n", "subtract": "vsubq_n", "multiply": "vmulq_n"}
 #: The C operator, and VCMP's condition and operands. Its "lt" and "le" would be true of NaN.
 _FLOAT_TESTS = {
     "less": ("<", "gt, %q2, %q1"),
@@ -82,6 +84,23 @@ static INLINE f32x4 {name}(f32x4 a, f32x4 b, {scalar} bits) {{
 #endif
 }}"""
     return Intrinsic("", f"{name}({{0}}, {{1}}, {{2}})", "", definition)
+
+
+def _conversion(source: Type, result: Type) -> Intrinsic:
+    """Returns VCVT as a function, between floats and int32."""
+    name, vector = f"{short_name(source)}_to_{short_name(result)}", short_name(result)
+    suffixes = ".".join("f32" if type.is_float else "s32" for type in (result, source))
+    definition = f"""\
+static INLINE {vector} {name}({short_name(source)} x) {{
+#if {HAS_HELIUM_FLOATS}
+  {vector} converted;
+  __asm__("vcvt.{suffixes} %q0, %q1" : "=w"(converted) : "w"(x));
+  return converted;
+#else
+  return __builtin_convertvector(x, {vector});
+#endif
+}}"""
+    return Intrinsic("", f"{name}({{0}})", "", definition)
 
 
 _SCALAR_FACTOR = _with_scalar("add_scaled", "vfma", "a + b * c.real")
@@ -163,13 +182,20 @@ class _Selector:
         match operation.name, operation.arguments:
             case "convert", (narrow,) if narrow.name in self._widened:
                 wide = self._widened[narrow.name]
+                if (wide.type, result.type) == (_WORDS, _FLOATS):
+                    return _replaced(operation, _conversion(_WORDS, _FLOATS), wide)
                 name = "reinterpret" if _is_integer(result.type) else "convert"
                 return Operation(name, result, (wide,)) if result.type.kind != Kind.BOOL else None
+            case "convert", (source,) if {source.type, result.type} == {_WORDS, _FLOATS}:
+                return _replaced(operation, _conversion(source.type, result.type), source)
+            case "convert", (source,) if result.type == _WORDS and _is_integer(source.type):
+                if splat := self._operands(source, "splat"):
+                    return _replaced(operation, _acle("vdupq_n", _WORDS, "s"), *splat)
             case "select", (condition, yes, no):
                 return self._select(operation, condition, yes, no)
             case name, (a, b) if name in _FLOAT_TESTS and a.type == _FLOATS:
-                truths = (a.builder.constant(I32.of(4), number) for number in (-1, 0))
-                return _replaced(operation, _float_select(name, I32.of(4)), a, b, *truths)
+                truths = (a.builder.constant(_WORDS, number) for number in (-1, 0))
+                return _replaced(operation, _float_select(name, _WORDS), a, b, *truths)
             case "muladd", (a, b, addend) if result.type == _FLOATS:
                 for vector, factor in ((a, b), (b, a)):
                     if (scalar := self._scalar(factor)) is not None:
@@ -179,13 +205,24 @@ class _Selector:
                         return _replaced(operation, _SCALAR_FACTOR, addend, vector, scalar)
                 if (scalar := self._scalar(addend)) is not None:
                     return _replaced(operation, _SCALAR_ADDEND, a, b, scalar)
-            case "add", (a, b) if result.type == I32.of(4):
+            case "add", (a, b) if result.type == _WORDS:
                 for product, addend in ((a, b), (b, a)):
                     factors = self._operands(product, "multiply")
                     for vector, factor in zip(factors, factors[::-1], strict=True):
                         if splat := self._operands(factor, "splat"):
                             vmla = _acle("vmlaq_n", result.type, "vvs")
                             return _replaced(operation, vmla, addend, vector, *splat)
+        return self._with_core_register(operation) if result.type == _WORDS else None
+
+    def _with_core_register(self, operation: Operation) -> Operation | None:
+        """Takes a scalar operand from a core register, which leaves the eight vectors for data."""
+        if operation.name not in _TAKE_A_SCALAR:
+            return None
+        a, b = operation.arguments
+        for vector, other in [(a, b)] if operation.name == "subtract" else [(a, b), (b, a)]:
+            if (scalar := self._scalar(other)) is not None and vector.literal is None:
+                intrinsic = _acle(_TAKE_A_SCALAR[operation.name], _WORDS, "vs")
+                return _replaced(operation, intrinsic, vector, scalar)
         return None
 
     def _select(
