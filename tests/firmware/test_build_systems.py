@@ -126,6 +126,7 @@ def test_an_edited_manifest_stays_and_another_is_renewed(dense_cli):
         ("--for zepyhr", "did you mean 'zephyr'"),
         ("--for ESP_IDF --target cortex-m4", "choose the target from portable, rv32imc"),
         ("--for arduino --target avx2", "arduino does not build code for avx2"),
+        ("--for arduino --name Arduino", "would hide the framework's Arduino.h"),
     ],
 )
 def test_what_a_system_cannot_build_is_refused(cli, options, said):

@@ -113,6 +113,8 @@ def test_refusals_name_their_cause(tmp_path):
         roundel.export(model, tmp_path, max_shapes="[1,8,4]", data=[np.ones((1, 9, 4), "f")])
     with pytest.raises(roundel.OptionError, match="leaves no axis dynamic"):
         roundel.export(model, tmp_path, max_shapes="[1,8,4]", input_shapes="[1,8,4]")
+    with pytest.raises(roundel.OptionError, match="no dynamic axis a maximum above 1"):
+        roundel.export(model, tmp_path, max_shapes="[1,0,4]")
     with pytest.raises(roundel.OptionError, match="bytes of RAM are too few"):
         roundel.export(model, tmp_path, max_shapes="[1,8,4]", ram=100)
     where = _model(lambda s: s.add("WHERE", s.operand([TIME], DType.BOOL), dtype=DType.INT64))

@@ -7,7 +7,7 @@ from roundel.api.model import ir_of
 from roundel.firmware.code import generate, target_named
 from roundel.ir import DType
 from tests.support.engines import assert_agree, interpret, litert_reference, tflite_micro
-from tests.support.quantizing import normal, relative_error
+from tests.support.quantizing import normal, perceptron, random_layers, relative_error
 from tests.support.sketch import F32, I8, Sketch
 
 
@@ -33,3 +33,8 @@ def test_it_is_tflites_16x8_and_gets_the_tuned_kernels(tmp_path, rng):
     assert b"tile_convolution" in source
     assert b"dsp_depthwise" in source
     assert b"conv_gemm" not in source
+
+
+def test_an_export_of_int16_weights_points_to_it(tmp_path):
+    model = roundel.quantize(perceptron(*random_layers(4, 3)), normal(16, 4), "int16")
+    assert "--to w8a16" in roundel.export(model, tmp_path, "cortex-m4")["notes"][-1]

@@ -109,7 +109,7 @@ def export(
         path = source.name if isinstance(source, ModelFile) and not source.is_in_memory else "model"
         name = name_from(Path(path).stem)
     if build_system is not None:
-        build_system = checked_build_system(build_system, export_target)
+        build_system = checked_build_system(build_system, export_target, checked_name(name))
     if relocatable:
         check_image_options(export_target, flags, blob=bool(blob))
     stem = f"{'src/' if build_system else ''}{checked_name(name)}"

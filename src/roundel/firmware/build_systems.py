@@ -66,7 +66,7 @@ class _Library(NamedTuple):
         return sealed("\n".join([f"# {origin(self.plan)}", *lines, ""]), "# {}")
 
 
-def checked_build_system(name: object, target: Target) -> str:
+def checked_build_system(name: object, target: Target, model_name: str) -> str:
     spelled = name.strip().lower().replace("_", "-") if isinstance(name, str) else name
     system = one_of("the build system", spelled, list(_LAYOUTS))
     targets = ["portable", "rv32imc"] if system == "esp-idf" else list(DEVICES)
@@ -74,6 +74,11 @@ def checked_build_system(name: object, target: Target) -> str:
         raise OptionError(
             f"{system} does not build code for {target.isa.name}",
             remedy=f"choose the target from {', '.join(targets)}",
+        )
+    if system in ("arduino", "platformio") and model_name.lower() == "arduino":
+        raise OptionError(
+            f"{model_name}.h would hide the framework's Arduino.h",
+            remedy="choose another name with --name",
         )
     return system
 

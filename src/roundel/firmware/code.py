@@ -51,13 +51,18 @@ class ExportedCode(NamedTuple):
 
     def advice(self) -> list[str]:
         target = self.plan.target.isa.name
-        weighted = (node for node in self.graph.nodes if node.op in _WEIGHTED)
-        if target in DEVICES.keys() - {"portable"} and any(
-            node.outputs[0].dtype is DType.FLOAT32 for node in weighted
-        ):
+        if target not in DEVICES.keys() - {"portable"}:
+            return []
+        layers = [node for node in self.graph.nodes if node.op in _WEIGHTED]
+        if any(node.outputs[0].dtype is DType.FLOAT32 for node in layers):
             return [
                 f"Layers compute in floats, which are large and slow on {target}: "
                 "`roundel quantize` makes an int8 model."
+            ]
+        if any(node.operands[1].dtype is DType.INT16 for node in layers):
+            return [
+                f"Layers have int16 weights, which are large and slow on {target}: "
+                "`roundel quantize --to w8a16` makes int8 ones, for the same activations."
             ]
         return []
 

@@ -22,6 +22,7 @@ from roundel.ir.dims import (
     format_shape,
     free_symbols,
     in_dependency_order,
+    is_static,
     shape_hint,
     substitute,
     terms_of,
@@ -70,9 +71,15 @@ def with_lengths(ports: Sequence[Port], maxima: Sequence[Port]) -> list[Port]:
         dims = zip(map(axis, port.shape, given.shape), given.shape, fixed.shape, strict=True)
         shape = tuple(dim if isinstance(most, int) else size for dim, most, size in dims)
         sized.append(port._replace(shape=shape))
+    named = ", ".join(map(str, ports[:8]))
+    if not symbols and not all(is_static(port.shape) for port in ports):
+        raise OptionError(
+            f"--max-shapes gives no dynamic axis a maximum above 1 in {named}",
+            remedy="give the greatest length, or fix the shapes with --input-shapes alone",
+        )
     if not symbols:
         raise OptionError(
-            f"--max-shapes leaves no axis dynamic in {', '.join(map(str, ports[:8]))}",
+            f"--max-shapes leaves no axis dynamic in {named}",
             remedy="leave it out, or make an axis dynamic with roundel edit --input-shapes",
         )
     return sized
