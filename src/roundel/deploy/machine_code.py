@@ -18,29 +18,40 @@ from roundel.runtime.codegen.jit import compile_objects
 from roundel.runtime.codegen.thread_pool_code import pool_functions
 
 
-def program_code(program: Program, isa: Isa, platform: Platform) -> bytes:
-    """Returns a program's code, whose table has one more slot: the address of a trace, or 0."""
+class CrossCompiler:
+    """Compiles for one instruction set, and reuses the kernels that its programs have in common.
 
-    def before_step(builder: Builder, table: Pointer, step: int) -> None:
-        trace = (table + program.manifest.table_slots).to(I64.pointer).load()
-        with builder.when(trace.not_equal(0)):
-            read_clock(builder, Pointer(trace) + CLOCK_WORDS * step)
+    Most are the same for each number of threads.
+    """
 
-    return _linked(program_modules(program, before_step), [PREPARE, ENTRY], isa, platform)
+    def __init__(self, isa: Isa, platform: Platform) -> None:
+        self._isa, self._platform = isa, platform
+        #: Object files, by their LLVM IR.
+        self._objects: dict[str, bytes] = {}
 
+    def program_code(self, program: Program) -> bytes:
+        """Returns a program's code, whose table has one more slot: a trace's address, or 0."""
 
-def support_code(isa: Isa, platform: Platform) -> bytes:
-    """Returns the code of the conversions to and from float32, and of the thread pool."""
-    functions = conversion_functions(isa)
-    if platform.has_threads:
-        functions += pool_functions(platform.architecture, can_yield=True, in_python=False)
-    exports = [function.name for function in functions if function.exported]
-    return _linked([functions], exports, isa, platform)
+        def before_step(builder: Builder, table: Pointer, step: int) -> None:
+            trace = (table + program.manifest.table_slots).to(I64.pointer).load()
+            with builder.when(trace.not_equal(0)):
+                read_clock(builder, Pointer(trace) + CLOCK_WORDS * step)
 
+        modules = program_modules(program, before_step, one_per_kernel=True)
+        return self._linked(modules, [PREPARE, ENTRY])
 
-def _linked(
-    modules: Sequence[Sequence[Function]], exports: Sequence[str], isa: Isa, platform: Platform
-) -> bytes:
-    isa = replace(isa, triple=platform.triple)
-    sources = [partial(print_llvm, module, isa) for module in modules]
-    return platform.link(compile_objects(sources, isa, cross=True), exports)
+    def support_code(self) -> bytes:
+        """Returns the code of the conversions to and from float32, and of the thread pool."""
+        functions, platform = conversion_functions(self._isa), self._platform
+        if platform.has_threads:
+            functions += pool_functions(platform.architecture, can_yield=True, in_python=False)
+        exports = [function.name for function in functions if function.exported]
+        return self._linked([functions], exports)
+
+    def _linked(self, modules: Sequence[Sequence[Function]], exports: Sequence[str]) -> bytes:
+        isa = replace(self._isa, triple=self._platform.triple)
+        sources = [print_llvm(module, isa) for module in modules]
+        new = [source for source in sources if source not in self._objects]
+        objects = compile_objects([partial(str, source) for source in new], isa, cross=True)
+        self._objects.update(zip(new, objects, strict=True))
+        return self._platform.link([self._objects[source] for source in sources], exports)

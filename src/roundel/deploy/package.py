@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from roundel.compiler.program import Manifest as ProgramManifest
-from roundel.deploy.machine_code import program_code, support_code
+from roundel.deploy.machine_code import CrossCompiler
 from roundel.deploy.platforms import Platform
 from roundel.deploy.records import entry_point, stored_program, with_compiled_outputs
 from roundel.deploy.training import TrainingPlan, stored_training
@@ -63,35 +63,30 @@ def write_compiled(
 
     def pieces() -> Iterator[Content]:
         writer = BlobWriter()
-        links: dict[str, list[ProgramLink]] = {target.isa.name: [] for target in targets}
         manifests: dict[int, list[ProgramManifest]] = {graph: [] for graph in graphs}
-        jobs = list(product(targets, threads, graphs))
-        for done, (target, count, graph) in enumerate(jobs, 1):
-            for link, compiled in _add_programs(
-                writer, graph, graphs[graph], target.with_options(threads=count), platform
-            ):
-                links[target.isa.name].append(link)
-                manifests[graph].append(compiled)
-                yield from writer.drain()
-            if progress:
-                progress(done / len(jobs))
-        sets = tuple(
-            InstructionSet(
-                isa.name,
-                isa.features,
-                writer.add(support_code(isa, platform)),
-                tuple(links[isa.name]),
-            )
-            for isa in (target.isa for target in targets)
-        )
+        jobs, sets = list(product(threads, graphs)), list[InstructionSet]()
+        for target in targets:
+            compiler, links = CrossCompiler(target.isa, platform), []
+            for done, (count, graph) in enumerate(jobs, 1):
+                for link, compiled in _add_programs(
+                    writer, graph, graphs[graph], target.with_options(threads=count), compiler
+                ):
+                    links.append(link)
+                    manifests[graph].append(compiled)
+                    yield from writer.drain()
+                if progress:
+                    progress((len(sets) + done / len(jobs)) / len(targets))
+            support = writer.add(compiler.support_code())
+            sets.append(InstructionSet(target.isa.name, target.isa.features, support, tuple(links)))
         origin = len(content), checksum(content) if content else 0
         entries = tuple(with_compiled_outputs(e, manifests[e.graph]) for e in entry_points)
         calls, record = tuple(map(writer.add, custom_calls)), b""
         if training:
             step, evaluation = training_entries
             record = encode(stored_training(training, step, evaluation, writer))
+        pool_bytes, stored = 8 * POOL_WORDS, writer.add(record)
         writer.finish(
-            Index(platform.name, *origin, 8 * POOL_WORDS, entries, sets, calls, writer.add(record))
+            Index(platform.name, *origin, pool_bytes, entries, tuple(sets), calls, stored)
         )
         yield from writer.drain()
 
@@ -133,14 +128,18 @@ def _resized(model: Model, shapes: InputShapes) -> Variants:
 
 
 def _add_programs(
-    writer: BlobWriter, graph: int, forms: Sequence[Variants], target: Target, platform: Platform
+    writer: BlobWriter,
+    graph: int,
+    forms: Sequence[Variants],
+    target: Target,
+    compiler: CrossCompiler,
 ) -> Iterator[tuple[ProgramLink, ProgramManifest]]:
     """`forms` are the graph with each of the shapes that were asked for, and then as declared."""
     for number, form in enumerate(forms):
         is_compiled = False
         for program in form.programs(target):
             is_compiled = True
-            record = stored_program(program, program_code(program, target.isa, platform), writer)
+            record = stored_program(program, compiler.program_code(program), writer)
             link = ProgramLink(graph, target.options.threads, writer.add(encode(record)))
             yield link, program.manifest
         # The shapes that were asked for may stand in for those that the model declares.

@@ -64,19 +64,21 @@ def object_code(
     return [*compile_objects(sources, target.isa, meanwhile, optimize), _python_binding()]
 
 
-def program_modules(program: Program, before_step: Hook | None) -> list[list[Function]]:
+def program_modules(
+    program: Program, before_step: Hook | None, *, one_per_kernel: bool = False
+) -> list[list[Function]]:
     """Returns all the functions of a program, in modules."""
     functions = program_functions(program, before_step)
     functions.append(prepare_function(program))
     kernels = [function for function in functions if function.name in program.kernels]
     callers = [function for function in functions if function.name not in program.kernels]
-    return _split_into_modules(kernels, callers)
+    return _split_into_modules(kernels, callers, 0 if one_per_kernel else _STATEMENTS_PER_MODULE)
 
 
 def _split_into_modules(
-    kernels: Sequence[Function], callers: Sequence[Function]
+    kernels: Sequence[Function], callers: Sequence[Function], statements: int
 ) -> list[list[Function]]:
-    """Returns modules that can be compiled in parallel, the largest first.
+    """Returns modules of about so many statements, to compile in parallel, the largest first.
 
     The split does not depend on the number of cores, so neither does the code. The callers stay
     together, since they refer to each other.
@@ -84,7 +86,7 @@ def _split_into_modules(
     modules: list[list[Function]] = [list(callers)]
     sizes = [sum(map(_size, callers))]
     for kernel in kernels:
-        if sizes[-1] >= _STATEMENTS_PER_MODULE:
+        if sizes[-1] >= statements:
             modules.append([])
             sizes.append(0)
         modules[-1].append(kernel if len(modules) == 1 else replace(kernel, exported=True))
