@@ -42,6 +42,7 @@ from roundel.quantization.result import (
 )
 from roundel.quantization.scheme import Scheme, type_name
 from roundel.quantization.subgraphs.samples import open_samples
+from roundel.runtime.codegen.reclaim import reusing_freed_pages
 
 #: With no type named, plain int8 is the result up to the first error. Beyond it, a search aims at
 #: the second.
@@ -120,7 +121,8 @@ class _Calibrated:
         if options.calibration.method == "histogram":
             calibration, self._held_out = split_samples(float_model, dataset)
         model, scheme = _prepare(float_model, scheme, options, options.wants(options.optimize))
-        self._static = static = Quantizer(model, calibration, scheme, options, executor, stages)
+        with reusing_freed_pages():
+            self._static = static = Quantizer(model, calibration, scheme, options, executor, stages)
         dynamic = DynamicQuantizer(static.model, options, static)
         self.builder = MixedBuilder(static.model, scheme, static, dynamic)
         self._all = dataset.spread(MAX_EVALUATION_SAMPLES)

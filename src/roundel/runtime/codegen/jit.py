@@ -92,7 +92,8 @@ def _compile(
             module.verify()
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
+        if optimize:
+            passes.add_instruction_combine_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         if as_text:
             return str(machine.emit_assembly(module)).encode()

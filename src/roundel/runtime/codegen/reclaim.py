@@ -1,10 +1,15 @@
-"""Keeps the garbage collector out of a compile, and then gives the compiler's memory back."""
+"""Delays collecting and returning memory during a compile or a calibration, until its end."""
 
 import ctypes
 import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+#: Parameters of glibc's `mallopt`.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+#: Left alone, glibc raises the second up to this as blocks are freed, and the first to twice it.
+_MAX_MMAP_THRESHOLD = 32 << 20
 
 
 @contextmanager
@@ -20,11 +25,23 @@ def reclaiming_memory() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-    _trim_heap()
+    _call_glibc("malloc_trim", ctypes.c_size_t(0))
 
 
-def _trim_heap() -> None:
-    """Returns freed pages to the system. Only glibc keeps them, and only it has this function."""
+@contextmanager
+def reusing_freed_pages() -> Iterator[None]:
+    """Keeps the pages of one run's outputs for the next, since faulting them in doubles a run."""
+    _call_glibc("mallopt", _MMAP_THRESHOLD, _MAX_MMAP_THRESHOLD)
+    _call_glibc("mallopt", _TRIM_THRESHOLD, 1 << 30)
+    try:
+        yield
+    finally:
+        _call_glibc("mallopt", _TRIM_THRESHOLD, 2 * _MAX_MMAP_THRESHOLD)
+        _call_glibc("malloc_trim", ctypes.c_size_t(0))
+
+
+def _call_glibc(name: str, *arguments: object) -> None:
+    """Calls a function of glibc's allocator, if that is the one in use."""
     if sys.platform == "linux":
         with suppress(AttributeError, OSError):
-            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+            ctypes.CDLL(None)[name](*arguments)
