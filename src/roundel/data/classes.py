@@ -61,7 +61,8 @@ def _parse_class_list(text: str) -> list[str] | dict[str, int]:
     if os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises for a long list of names)
         if (content := read_text(text)) is None:
             raise FileError(f"{text} is not a text file of class names")
-        entries = content.strip().splitlines()
+        if not (entries := content.strip().splitlines()):
+            raise FileError(f"{text} has no class names", remedy="list one on each line")
     elif "," in text or "=" in text:
         entries = text.split(",")
     else:

@@ -46,7 +46,8 @@ def without_repeats(
     """Builds a dict from the pairs. A key may repeat only with the same value."""
     entries: dict[str, Any] = {}
     for key, value in pairs:
-        if entries.setdefault(normalize_key(key), value) != value:
+        # NaN differs even from itself.
+        if (first := entries.setdefault(normalize_key(key), value)) is not value and first != value:
             raise FileError(f"it gives {key!r:.80} twice")
     return entries
 
