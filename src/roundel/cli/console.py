@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _WIDTH_WHEN_PIPED = 200
+_LONGEST_NAME = 56
 
 
 def _console(*, stderr: bool = False) -> "Console":
@@ -22,6 +23,13 @@ def _console(*, stderr: bool = False) -> "Console":
     if not console.is_terminal:
         console.width = _WIDTH_WHEN_PIPED
     return console
+
+
+def short_name(name: str) -> str:
+    """Keeps the end of the first name. TensorFlow joins fused layers' names, the last first."""
+    if ";" in name:
+        name = name.partition(";")[0] + ";..."
+    return name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
 
 
 def printable(text: object) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from roundel.cli import diff_text, options
-from roundel.cli.console import counted, progress, say, show_json, show_table
+from roundel.cli.console import counted, progress, say, short_name, show_json, show_table
 from roundel.cli.data_report import classes_json, show_classes
 from roundel.cli.destinations import PAGE, expect_destination
 from roundel.cli.part_report import show_parts
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from roundel.api.diff import Comparison, Difference
 
 _WORST_SHOWN = 5
-_LONGEST_NAME = 56
 _METRICS = ("SQNR", "Cosine", "MAE", "MAPE", "MPEIR", "MSE", "Top-1", "Top-5")
 
 
@@ -153,7 +152,7 @@ def _show_outputs(comparison: "Comparison") -> None:
         ["Output", ">Error", *(f">{name}" for name in _METRICS)],
         [
             [
-                _short_name(output.name),
+                short_name(output.name),
                 _format_metric(output.error, ".2%"),
                 _decibels(output.sqnr),
                 _format_metric(output.cosine, ".5f"),
@@ -185,7 +184,7 @@ def _show_layers(comparison: "Comparison", *, every: bool) -> None:
             ["Layer" if every else "Worst layers", "Operator", ">SQNR", ">Cosine", ">Max error"],
             [
                 [
-                    _short_name(layer.name),
+                    short_name(layer.name),
                     layer.operator,
                     _decibels(layer.sqnr),
                     _format_metric(layer.cosine, ".5f"),
@@ -199,7 +198,7 @@ def _show_layers(comparison: "Comparison", *, every: bool) -> None:
     if diverged := comparison.first_divergence:
         say(
             f"The first layer that diverges, below {threshold}, is {diverged.operator} "
-            f"{_short_name(diverged.name)!r}: {_decibels(diverged.sqnr)}.",
+            f"{short_name(diverged.name)!r}: {_decibels(diverged.sqnr)}.",
             "bold",
         )
     elif all(layer.identical for layer in comparison.layers):
@@ -212,13 +211,6 @@ def _show_layers(comparison: "Comparison", *, every: bool) -> None:
 
 def _worst_first(layer: "Difference") -> tuple[bool, float]:
     return not isnan(layer.sqnr), layer.sqnr
-
-
-def _short_name(name: str) -> str:
-    """Keeps the end of the first name. TensorFlow joins fused layers' names, the last first."""
-    if ";" in name:
-        name = name.partition(";")[0] + ";..."
-    return name if len(name) <= _LONGEST_NAME else "..." + name[3 - _LONGEST_NAME :]
 
 
 def _decibels(sqnr: float) -> str:

@@ -5,7 +5,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from roundel.cli.console import say, show_table
+from roundel.cli.console import say, short_name, show_table
 from roundel.cli.part_report import show_parts
 from roundel.quantization.result import QuantizationResult
 
@@ -18,7 +18,9 @@ def _show_layers(heading: str, rows: list[dict[str, str]]) -> None:
     columns = [key for key in ("operator", "type", "reason") if any(key in row for row in rows)]
     titles = [column.title() for column in columns]
     if len(rows) <= _MAX_LAYERS_SHOWN:
-        shown = [[row["name"], *(row.get(column, "") for column in columns)] for row in rows]
+        shown = [
+            [short_name(row["name"]), *(row.get(column, "") for column in columns)] for row in rows
+        ]
         show_table([heading, *titles], shown)
     else:
         # Reasons that differ only in their figure count as one.
