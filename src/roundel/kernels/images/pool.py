@@ -60,11 +60,11 @@ class _Pooling(Windowed):
                 builder.loop(first, end) as row,
                 builder.loop(0, builder.size(window.outputs[1])) as column,
             ):
-                if is_static([height, width]) or window.padding.is_empty:
+                is_compact = is_static([height, width]) and not builder.target.has_fast_vectors
+                if is_compact or window.padding.is_empty:
                     yield from clipped(batch, row, column)
                     continue
-                # A fixed size often needs no padding, or little. To keep up with that, windows
-                # that lie inside the image get loops of a fixed length.
+                # Windows that lie inside the image get loops of a fixed length, which unroll.
                 y = builder.index(row * row_axis.stride - top)
                 x = builder.index(column * column_axis.stride - left)
                 has_all_rows = (y >= 0) & (y <= heights - row_axis.taps)
