@@ -1,6 +1,7 @@
 """Plans memory: which buffer holds each tensor, when it is live, and where it is in the arena.
 
 - `buffer_assignment` lets tensors alias one buffer, and chooses each buffer's layout.
+- `slices` stores tensors as parts of others, so that concatenating and slicing copy nothing.
 - `liveness` is the liveness analysis, which gives each buffer its live range.
 - `greedy` is the arena planner for sessions. It is quick, since it runs for each input shape.
 - `arena` is the arena planner for export. It uses the tighter, backtracking `search`.

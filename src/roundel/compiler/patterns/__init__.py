@@ -3,7 +3,7 @@
 Each module holds one pattern and its lowering. `operator_graph` is the graph that they search.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from roundel.compiler.patterns.attention import FusedAttention
 from roundel.compiler.patterns.bcq_matmul import FusedBcqMatmul
@@ -38,14 +38,15 @@ _FINDERS = (
     ValueRange.fuse_at,
     fuse_tied_embedding,
 )
+#: These change no bit of any result, so they suit strict graphs too.
+_EXACT_FINDERS = ChannelShuffle.fuse_at, ChannelGate.fuse_at, TransposeChain.fuse_ending_at
 _SMALL_FINDERS = (
+    *_EXACT_FINDERS,
     GatherOfConcatenated.fuse_at,
     GatherOfRuns.fuse_ending_at,
     SumOfTerms.fuse_at,
     UnboundedExtreme.fuse_at,
     LayerNorm.fuse_at,
-    ChannelGate.fuse_at,
-    TransposeChain.fuse_ending_at,
 )
 
 
@@ -53,10 +54,7 @@ def with_fused_patterns(graph: Graph, target: Target = TARGETS["portable"]) -> S
     """Returns the graph's operators in order, with a fused operator in place of each pattern."""
     dataflow = OperatorGraph([bind(node) for node in graph.nodes], graph.outputs)
     # The other fused kernels change the order of float sums.
-    finders: list[Callable[[Operator, OperatorGraph], None]]
-    finders = [fuse_in_place_update] if graph.strict else [*_FINDERS]
-    if target.has_fast_vectors:
-        finders.append(ChannelShuffle.fuse_at)
+    finders = (fuse_in_place_update,) if graph.strict else _FINDERS
     for op in list(dataflow.operators):
         for find in finders:
             if dataflow.is_available(op):
@@ -74,8 +72,8 @@ def with_fused_patterns(graph: Graph, target: Target = TARGETS["portable"]) -> S
         if dataflow.is_available(op):
             FusedLookupTable.fuse_ending_at(op, dataflow)
     # These come last, so that they take no part of a larger pattern.
-    for op in reversed(dataflow.operators) if target.has_fast_vectors and not graph.strict else ():
-        for find_small in _SMALL_FINDERS:
+    for op in reversed(dataflow.operators) if target.has_fast_vectors else ():
+        for find_small in _EXACT_FINDERS if graph.strict else _SMALL_FINDERS:
             if dataflow.is_available(op):
                 find_small(op, dataflow)
     return dataflow.live_operators()
