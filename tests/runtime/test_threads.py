@@ -18,7 +18,7 @@ from roundel.runtime import thread_pool
 from roundel.runtime.session import Session
 from tests.support.cases import FAMILIES, examples
 from tests.support.cases.language import grouped_codes
-from tests.support.engines import assert_agree
+from tests.support.engines import HOST_TARGETS, assert_agree
 from tests.support.models.control_flow import accumulator
 from tests.support.models.convolutions import dense_3x3, expanding, pruned
 from tests.support.models.networks import networks, small_classifier
@@ -55,8 +55,9 @@ def pieces(monkeypatch, many_cores, code_cache):
     return ranges
 
 
-def assert_threads_agree(model, inputs, threads=3):
-    reference, session = Session(model, engine="reference"), Session(model, threads=threads)
+def assert_threads_agree(model, inputs, threads=3, target="host"):
+    reference = Session(model, engine="reference")
+    session = Session(model, threads=threads, target=target)
     assert_agree(session.run(*inputs), reference.run(*inputs))
 
 
@@ -122,6 +123,31 @@ def test_depthwise_strips_that_move_along_rows(channels, taps, strides, dilation
     x = s.operand([2, 9, 14, channels])
     y = s.weighted("DEPTHWISE_CONV_2D", x, [1, taps, taps, channels], **options)
     assert_threads_agree(*s.case(y))
+
+
+@pytest.mark.parametrize("target", sorted({"avx2", *HOST_TARGETS[:1]} & {*HOST_TARGETS}))
+@pytest.mark.parametrize("dtype", [F32, I8])
+def test_a_small_deep_image_is_divided_by_channels_from_layer_to_layer(dtype, target, pieces):
+    s = Sketch(dtype=dtype)
+    x = s.weighted("CONV_2D", s.operand([1, 3, 4, 16]), [320, 1, 1, 16])
+    x = s.weighted("DEPTHWISE_CONV_2D", x, [1, 3, 5, 320])
+    mean = s.add("MEAN", x, np.int32([1, 2]), keep_dims=True)
+    assert_threads_agree(*s.case(s.add("MUL", x, mean)), target=target)
+    # The border, the mean, the product and any depthwise layer that needs no copy have five slices.
+    assert pieces.count((4, 5)) >= 3
+
+
+def test_a_sequence_is_divided_by_channels_if_short_and_else_by_tokens(pieces):
+    s = Sketch(dtype=F32)
+    x = s.input(F32, [Symbol("length").dim, 200])
+    model = s.model(s.weighted("FULLY_CONNECTED", x, [260, 200]))
+    one, three, counts = Session(model), Session(model, threads=3), []
+    for length in (1, 5, 601):
+        pieces.clear()
+        tokens = s.random(F32, (length, 200))
+        assert np.array_equal(three.run(tokens)[0], one.run(tokens)[0])
+        counts.append(len(pieces))
+    assert 1 < counts[0] == counts[1] < counts[2]
 
 
 @pytest.mark.parametrize("shapes", [[(1, 37, 192), (1, 37, 192)], [(2, 30, 50), (2, 1, 1)]])

@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 from roundel.compiler.lower import LoweredStep, Nested
 from roundel.compiler.program import Call, ParallelCall, StepInfo
-from roundel.compiler.row_splitting import with_enough_rows
 from roundel.compiler.shape_actions import Check, Reserve, ShapeAction
 from roundel.compiler.symbol_renaming import renamed, without_data_symbols
+from roundel.compiler.thread_axes import divided_for_threads
 from roundel.ir import Dim, Symbol, Tensor
 from roundel.ir.dims import product, size_hint
 from roundel.ir.guards import Guard
@@ -20,6 +20,7 @@ from roundel.lang.targets import Target
 #: In the units of `StepInfo.work`. Above this, the measured time of a call decides.
 MIN_PARALLEL_WORK = 20_000
 _DENSE_MACS_PER_OUTPUT = 100
+_MANY_ELEMENTS = 8192
 
 Calls: TypeAlias = list[Tree[Call | ShapeAction]]
 
@@ -28,11 +29,12 @@ def _min_parallel_nanoseconds(step: StepInfo, in_long_program: bool) -> int | No
     """Returns how long a call of the step must take to gain by threads, or None if none can."""
     if isinstance(step.work, int) and step.work < MIN_PARALLEL_WORK:
         return None
-    if in_long_program:
-        # Its inputs are in several cores' caches already.
-        return 1_000
-    # Otherwise every result may have to cross between cores, which only much work makes up for.
     outputs = size_hint(product(step.output.shape))
+    if in_long_program:
+        # Its inputs are in several cores' caches already. One thread would have to fetch a large
+        # tensor, and the others to fetch it back, which takes longer than the work on it.
+        return 1 if outputs + size_hint(step.reduced_elements) >= _MANY_ELEMENTS else 1_000
+    # Otherwise every result may have to cross between cores, which only much work makes up for.
     is_dense = size_hint(step.macs) >= _DENSE_MACS_PER_OUTPUT * outputs
     return 5_000 if is_dense else 20_000
 
@@ -74,6 +76,8 @@ class CallTranslator:
     ) -> Calls:
         calls: Calls = []
         for action in actions:
+            if min_nanoseconds and isinstance(action, Kernel) and self.target.options.threads > 1:
+                action = divided_for_threads(action, self.target)
             # The thread that wrote an image's rows has their cache lines, so it fills their border.
             may_follow = calls and isinstance(action, FillBorder)
             if may_follow and (joined := _with_follower(calls[-1], self._call(action, label))):
@@ -109,8 +113,6 @@ class CallTranslator:
             self.guards[action.guard] = None
         if isinstance(action, ShapeAction):
             return [action]
-        if min_nanoseconds and isinstance(action, Kernel) and self.target.options.threads > 1:
-            action = with_enough_rows(action, self.target.options.threads)
         call = self._call(action, label)
         for tensor, _ in call.buffers:
             if tensor in self._unreserved:

@@ -18,6 +18,7 @@ from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, loa
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.gemm.operands import GemmOperands
+from roundel.kernels.images.channel_slices import slice_count
 from roundel.kernels.images.window import Band, Window
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import Kernel, KernelBuilder
@@ -143,7 +144,8 @@ def _choose_tile(
     if target.isa.hoists_loads:
         return _one_row_tile(target, window, tap_columns)
     taps = tap_rows * tap_columns
-    outputs = window.outputs_for(target.options.threads)
+    is_sliced = slice_count(window.image.shape) > 0
+    outputs = window.outputs if is_sliced else window.outputs_for(target.options.threads)
     height, width = (n if isinstance(n, int) else max(size_hint(n), _LEAST_HINT) for n in outputs)
 
     # Short tiles are the rule at a symbolic width, so their idle multipliers count in full.

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from roundel.ir import Dim
-from roundel.ir.dims import ceil_div, size_hint
+from roundel.ir.dims import ceil_div, product, size_hint
 from roundel.kernels.gemm.tiling import LIKELY_DIMS, Tile
+from roundel.kernels.images.channel_slices import is_small_and_deep
 from roundel.kernels.images.window import Window
 from roundel.kernels.view import CACHE_LINE, require_static
 from roundel.lang.targets import Target
@@ -16,6 +17,8 @@ LARGE_MATRIX_BYTES = 256 << 10
 _CACHED_WEIGHTS = 16
 #: The rates at which a core reads from the last cache, and from another core's.
 _WEIGHT_BYTES_PER_CYCLE, _MOVED_BYTES_PER_CYCLE = 8, 4
+#: Symbolic rows are split only if each thread gets so many tiles of them.
+_LEAST_TILES_EACH = 2
 
 
 def with_every_height(tile: Tile, window: Window, weight_bytes: int) -> Tile:
@@ -26,17 +29,26 @@ def with_every_height(tile: Tile, window: Window, weight_bytes: int) -> Tile:
     return tile._replace(has_every_height=is_worth_it)
 
 
+class Channels(NamedTuple):
+    """The output channels of a layer."""
+
+    number: int
+    groups: int
+    bytes_each: int
+
+
 class Division(NamedTuple):
     tile: Tile
     #: Whether threads split the output channels, and not the image rows.
-    by_channels: bool
+    by_channels: bool = False
+    #: Where the rows are symbolic, they are split after all if a run has this many, unless it is 0.
+    rows_from: int = 0
 
 
 def divide_among_threads(
     target: Target,
     window: Window,
-    channels: int,
-    groups: int,
+    output: Channels,
     weight_bytes: int,
     tile_for: Callable[[Dim, int], Tile],
 ) -> Division:
@@ -45,30 +57,31 @@ def divide_among_threads(
     Threads that split the rows find their inputs in their own caches, but each reads all weights.
     `tile_for` takes the rows of a part, and its channels in one group.
     """
-    threads, lanes = target.options.threads, target.isa.lanes
-    by_rows = Division(tile_for(window.outputs_for(threads)[0], channels // groups), False)
+    threads, lanes, (channels, groups, _) = target.options.threads, target.isa.lanes, output
+    by_rows = Division(tile_for(window.outputs_for(threads)[0], channels // groups))
     if threads == 1 or channels <= lanes:
         return by_rows
+    # These are estimates of cycles.
+    reading_weights = weight_bytes / _WEIGHT_BYTES_PER_CYCLE
+    moving_by_rows, moving = _moving_cycles(window, output, threads)
     if not isinstance(window.rows, int):
         # A 1-D convolution has only one row for each signal.
         is_one_row = window.outputs[0] == 1 != window.outputs[1] and size_hint(window.rows) == 1
-        is_better = is_one_row or weight_bytes > 4 * target.options.cache_bytes
-        return Division(by_rows.tile, is_better and channels > by_rows.tile.channels)
+        is_heavy = weight_bytes > 4 * target.options.cache_bytes
+        if channels <= by_rows.tile.channels or not (is_one_row or is_heavy):
+            return by_rows
+        break_even = size_hint(window.rows) * reading_weights * (1 - 1 / threads) / max(moving, 1)
+        rows_from = max(round(break_even), _LEAST_TILES_EACH * threads * by_rows.tile.rows)
+        return Division(by_rows.tile, True, rows_from if groups == 1 else 0)
 
     def slowest_share(length: int, piece: int) -> float:
         return min(ceil_div(length, piece * threads) * piece / length, 1)
 
-    # These are estimates of cycles, at two vectors of multiplies in each.
-    pixels = window.rows * size_hint(window.outputs[1])
-    arithmetic = pixels * weight_bytes / (8 * lanes)
-    reading_weights = weight_bytes / _WEIGHT_BYTES_PER_CYCLE
-    rows_cost = arithmetic * slowest_share(max(window.rows, 1), 1) + reading_weights
-    # The inputs come from the other cores, and the outputs go to them for the next layer. Each such
-    # cache line must later come back to the core that writes it.
-    output_bytes = pixels * channels * window.image.element.bytes
-    moved = window.image.size_in_bytes / min(groups, threads)
-    moved += 2 * output_bytes / threads * (1 - 1 / threads)
-    moving = moved / _MOVED_BYTES_PER_CYCLE
+    # A cycle multiplies two vectors of weights.
+    arithmetic = window.rows * size_hint(window.outputs[1]) * weight_bytes / (8 * lanes)
+    rows_cost = (
+        arithmetic * slowest_share(max(window.rows, 1), 1) + reading_weights + moving_by_rows
+    )
     if (arithmetic + reading_weights) / threads + moving >= rows_cost:
         return by_rows
     vectors = ceil_div(channels, threads * lanes)
@@ -85,8 +98,32 @@ def divides_by_panels(
     target: Target, window: Window, tile: Tile, channels: int, weight_bytes: int
 ) -> bool:
     """Checks whether threads should split the output channels of a kernel whose tile is fixed."""
-    division = divide_among_threads(target, window, channels, 1, weight_bytes, lambda *_: tile)
-    return division.by_channels
+    output = Channels(channels, 1, 4)
+    return divide_among_threads(target, window, output, weight_bytes, lambda *_: tile).by_channels
+
+
+def _moving_cycles(window: Window, output: Channels, threads: int) -> tuple[float, float]:
+    """Estimates the time to move inputs and outputs between cores: by rows, and by channels."""
+    # To divide a tensor the other way, most of a thread's part goes to others and later returns.
+    exchanged = 2 * (1 - 1 / threads) / threads
+    shape = (window.rows, window.outputs[1], output.number)
+    inputs, outputs = window.image.size_in_bytes, size_hint(product(shape)) * output.bytes_each
+    is_image = window.outputs[1] != 1
+    holds_inputs, holds_outputs = (
+        is_image and is_small_and_deep(each) for each in (window.image.shape, shape)
+    )
+    by_rows = by_channels = 0.0
+    if holds_inputs:
+        by_rows += inputs * exchanged
+    if output.groups == 1:
+        by_channels += inputs
+    elif not holds_inputs:
+        by_channels += inputs * exchanged
+    if holds_outputs:
+        by_rows += outputs * exchanged
+    else:
+        by_channels += outputs * exchanged
+    return by_rows / _MOVED_BYTES_PER_CYCLE, by_channels / _MOVED_BYTES_PER_CYCLE
 
 
 def prefetch_lines(

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel.ir import Dim
-from roundel.ir.dims import ceil_div, size_hint
+from roundel.ir.dims import ceil_div, is_negative, size_hint
 from roundel.kernels.epilogue import EpilogueWriter, OutputVector
 from roundel.kernels.gemm.blocking import LARGE_MATRIX_BYTES
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel
@@ -135,13 +135,20 @@ class ConvGemm(Windowed):
     bias: View | None
     #: Whether threads split the groups or panels, and not the image rows, to read fewer weights.
     by_channels: bool = False
+    #: Unless it is 0, a run with this many image rows splits those after all, by whole tiles.
+    rows_from: int = 0
 
     @property
     def rows(self) -> Dim:
         if not self.by_channels:
             return super().rows
         channels = require_static(self.epilogue.output.shape[-1])
-        return self.groups if self.groups > 1 else ceil_div(channels, self.tile.channels)
+        parts = self.groups if self.groups > 1 else ceil_div(channels, self.tile.channels)
+        if not self.rows_from:
+            return parts
+        has_few_rows = is_negative(self.window.rows - self.rows_from)
+        tiles = ceil_div(self.window.rows, self.tile.rows)
+        return has_few_rows * parts + (1 - has_few_rows) * tiles
 
     @property
     def grain(self) -> int:
@@ -183,9 +190,24 @@ class ConvGemm(Windowed):
                         self._emit_gathered_tiles(builder, band, panel, group, channel)
 
     def _bands(self, builder: KernelBuilder) -> Iterator[Band]:
-        if self.by_channels:
-            return self.window.bands(builder, (0, builder.size(self.window.rows)))
-        return self.bands(builder)
+        if not self.by_channels:
+            return self.bands(builder)
+        span: tuple[Index, Index] = 0, builder.size(self.window.rows)
+        if self.rows_from:
+            own = builder.start * self.tile.rows, minimum(builder.stop * self.tile.rows, span[1])
+            span = self._by_row_count(builder, span, own)
+        return self.window.bands(builder, span)
+
+    def _by_row_count(
+        self, builder: KernelBuilder, if_few: tuple[Index, Index], if_many: tuple[Index, Index]
+    ) -> tuple[Value, Value]:
+        """Selects one of two ranges, by whether the run has `rows_from` rows."""
+        is_few = builder.index(builder.size(self.window.rows)) < self.rows_from
+        start, stop = (
+            select(is_few, builder.index(a), builder.index(b))
+            for a, b in zip(if_few, if_many, strict=True)
+        )
+        return start, stop
 
     def _pixel_offset(self, row: int, column: int) -> Dim:
         """Returns the offset between the inputs of two outputs that lie this far apart."""
@@ -234,10 +256,13 @@ class ConvGemm(Windowed):
             return
         assert isinstance(channels, int)
         whole, rest = divmod(channels, size)
-        with builder.loop(builder.start, minimum(builder.stop, whole)) as panel:
+        start, stop = builder.start, builder.stop
+        if self.rows_from:
+            start, stop = self._by_row_count(builder, (start, stop), (0, whole + 1))
+        with builder.loop(start, minimum(stop, whole)) as panel:
             yield panel * size, size
         if rest:
-            with builder.when(builder.stop > whole):
+            with builder.when(stop > whole):
                 yield whole * size, rest
 
     def _emit_tiles(

@@ -20,6 +20,7 @@ from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.blocking import (
     LARGE_MATRIX_BYTES,
+    Channels,
     divide_among_threads,
     prefetch_lines,
     with_every_height,
@@ -113,9 +114,11 @@ def _plan(target: Target, block: Product, band: int | None, *, small: bool) -> l
         return choose_tile(microkernel, *shape, size_hint(k_loop.steps), operands.is_float, pixels)
 
     if packed:
-        tile, by_channels = divide_among_threads(
-            target, window, require_static(channels), groups, weight_bytes, tile_for
-        )
+        is_requantized = operands.multiplier is not None
+        size = operands.output_type.numpy.itemsize if is_requantized else 4
+        output = Channels(require_static(channels), groups, size)
+        division = divide_among_threads(target, window, output, weight_bytes, tile_for)
+        tile = division.tile
     else:
         tile = tile_for(window.outputs_for(target.options.threads)[0], per_group)
         tile = Tile(1, 1, min(tile.channels, 4 * target.isa.lanes)) if small else tile
@@ -154,10 +157,8 @@ def _plan(target: Target, block: Product, band: int | None, *, small: bool) -> l
         tile.channels if microkernel.has_weight_offset else 0,
     )
     bias, expression = operands.fold_zero_points(target, window.stored_offset)
-    epilogue = make_epilogue(expression)
-    return [
-        ConvGemm(window, epilogue, k_loop, microkernel, tile, groups, weights, bias, by_channels)
-    ]
+    epilogue, axis = make_epilogue(expression), division[1:]
+    return [ConvGemm(window, epilogue, k_loop, microkernel, tile, groups, weights, bias, *axis)]
 
 
 def _pixel_bytes(window: Window, microkernel: Microkernel) -> Dim:

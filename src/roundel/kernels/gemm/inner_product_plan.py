@@ -11,7 +11,12 @@ from roundel.kernels.deferred_constant import DeferredConstant
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.gemm.balanced_weights import Balance, balance
-from roundel.kernels.gemm.blocking import divide_among_threads, prefetch_lines, with_every_height
+from roundel.kernels.gemm.blocking import (
+    Channels,
+    divide_among_threads,
+    prefetch_lines,
+    with_every_height,
+)
 from roundel.kernels.gemm.conv_gemm import KLoop, PackedWeights
 from roundel.kernels.gemm.inner_product import (
     InnerProductGemm,
@@ -70,8 +75,10 @@ def inner_product_gemm(
         shape = rows, window.outputs[1], length
         return choose_tile(microkernel, *shape, steps // 3, True, target.isa.registers)
 
-    tile, by_channels = divide_among_threads(target, window, channels, 1, weight_bytes, tile_for)
-    tile = with_every_height(tile, window, weight_bytes)
+    division = divide_among_threads(
+        target, window, Channels(channels, 1, 4), weight_bytes, tile_for
+    )
+    tile = with_every_height(division.tile, window, weight_bytes)
     length = packed_length(steps, target.isa.lanes)
     window = _banded(target, window, 4 * length, weight_bytes, tile.band_multiple)
     lines = prefetch_lines(target, window, tile, 4 * microkernel.span, weight_bytes)
@@ -88,7 +95,8 @@ def inner_product_gemm(
         1,
         PackedWeights(panels, steps + 1, lines, microkernel.span),
         None,
-        by_channels,
+        division.by_channels,
+        division.rows_from,
         window_loop=window_loop,
         input_scales=View.constant(scales.input_scales / _HEADROOM),
         packed=View.scratch(DType.FLOAT32, (rows, window.outputs[1], length)),

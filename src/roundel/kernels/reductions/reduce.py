@@ -7,6 +7,13 @@ from roundel.ir import Dim, DType
 from roundel.ir.dims import product, size_hint
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.images.channel_slices import (
+    ChannelSlices,
+    can_slice,
+    first_slice,
+    slice_count,
+    slice_steps,
+)
 from roundel.kernels.kernel import Kernel, KernelBuilder, map_views, views_in
 from roundel.kernels.ragged_rows import sweep_blocks, sweep_row
 from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer, summation_chunks
@@ -286,6 +293,7 @@ def reduced(
     """Returns a reduction's kernels.
 
     With threads, a global pool first sums each image row, so that a thread reads what it wrote.
+    For the same reason, a small, deep image is divided by its channels.
     """
     is_image = x.rank == 4 and size_hint(x.shape[0]) == 1 and sorted(axes) == [1, 2]
     is_sum = reducer == Reducer(ReduceOp.SUM) and x.dtype is not DType.INT64
@@ -293,6 +301,10 @@ def reduced(
     is_ordered = target.options.strict and x.element.is_float
     if target.options.threads == 1 or is_ordered or not (is_image and (is_sum or is_mean)):
         return [Reduce.of(reducer, x, axes, epilogue)]
+    if can_slice(epilogue, count := slice_count(x.shape)):
+        first = Reduce.of(reducer, first_slice(x), axes, first_slice(epilogue))
+        if sliced := ChannelSlices.of(first, count, slice_steps((x, epilogue))):
+            return [sliced]
     batch, height, _, channels = x.shape
     dtype = DType.FLOAT32 if x.element.is_float else DType.INT32
     by_row = View.scratch(dtype, (batch, height, channels))
