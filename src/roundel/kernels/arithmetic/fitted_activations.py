@@ -2,6 +2,7 @@
 
 GELU is x times the normal distribution function, which is found from its tail beyond |x|. Where a
 register holds one coefficient of all sixteen pieces of a spline, a permutation looks it up.
+Elsewhere the tail is a Gaussian times a rational function.
 """
 
 import math
@@ -21,7 +22,6 @@ from roundel.kernels.arithmetic.fitted_exp2 import (
 )
 from roundel.kernels.expression import Formula
 from roundel.lang import F32, I32, Value, maximum, minimum, select
-from roundel.lang.libm import exponential
 from roundel.lang.libm.exponential import GELU_CUBIC, GELU_SLOPE, polynomial
 from roundel.lang.libm.float_bits import ROUNDER
 from roundel.lang.targets import Isa
@@ -29,6 +29,8 @@ from roundel.lang.targets import Isa
 _PIECES = 16
 #: The pieces in each unit of x. The coarse spline ends where the tail is 1e-6, the fine at 2**-125.
 _COARSE_DENSITY, _FINE_DENSITY = 3.0, 1.125
+#: Here exp(-x² / 2) has the least exponent, which gives exactly 0.
+_TAIL_END = math.sqrt(-2 * LEAST_EXPONENT / LOG2_E)
 
 
 def _tail(x: Array, by_tanh: bool) -> Array:
@@ -77,6 +79,27 @@ def _log2_tail_fit(by_tanh: bool) -> list[float]:
     return [float(term) for term in fit]
 
 
+@cache
+def _tail_ratio_fit() -> tuple[list[float], list[float]]:
+    """Fits the tail over exp(-x² / 2) by a ratio of polynomials, by iterated least squares."""
+    x = _TAIL_END * (1 + np.polynomial.chebyshev.chebpts2(64)) ** 2 / 4
+    ratio, powers = _tail(x, False) * np.exp(x * x / 2), x[:, np.newaxis] ** np.arange(1, 6)
+    terms, below = np.hstack([powers[:, :-1], -ratio[:, np.newaxis] * powers]), np.ones(6)
+    for _ in range(4):
+        weights = 1 / (ratio * np.polynomial.polynomial.polyval(x, below))
+        fit, *_ = np.linalg.lstsq(terms * weights[:, np.newaxis], (ratio - 0.5) * weights)
+        below = np.append(1, fit[4:])
+    return [0.5, *map(float, fit[:4])], [*map(float, below)]
+
+
+def _rational_tail(x: Value) -> Value:
+    """Needs no permutation, and its three polynomials run side by side."""
+    x = minimum(x, _TAIL_END)
+    above, below = (polynomial(x, terms) for terms in _tail_ratio_fit())
+    mantissa, power = exp2_factors(x * x, 5, -LOG2_E / 2)
+    return above / below * mantissa * power
+
+
 def _from_tail(x: Value, tail: Value) -> Value:
     return x * select(x < 0.0, tail, 1.0 - tail)
 
@@ -114,6 +137,6 @@ def gelu(isa: Isa, x: Value, by_tanh: bool) -> Value:
     if scalar_splines.uses_splines(isa, x):
         return scalar_splines.gelu(isa, x)
     if not _has_spline(isa, x):
-        return exponential.gelu(x)
+        return _from_tail(x, _rational_tail(x.math("fabs")))
     exponent = _on_spline(isa, x.math("fabs"), _FINE_DENSITY, _fine_spline())
     return _from_tail(x, exp2(exponent, 5))
