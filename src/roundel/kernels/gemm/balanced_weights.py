@@ -1,6 +1,6 @@
-"""Equilibrates a weight matrix for Winograd's inner product, and declines one that does not suit.
+"""Equilibrates a weight matrix for Winograd's inner product or Strassen's method, or declines.
 
-That method's rounding errors follow the norms of a window and of a channel's weights, and those of
+Their rounding errors follow the norms of a window and of a channel's weights, and those of
 the plain sum follow its products. The two are alike if every channel weighs every input about
 equally, once each row and each column has been scaled. They are not for a sparse or banded matrix,
 such as a mel filter bank, in which a channel can ignore inputs far larger than those that it reads.
@@ -12,6 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array
+from roundel.kernels.expression import Expression, Formula
+from roundel.kernels.view import View
+from roundel.lang import F32, I32, Value, select
+from roundel.lang.targets import Isa
+from roundel.lang.values import Operand
 
 #: A weight this far below its channel's root mean square all but ignores its input. About 1% of
 #: normally distributed weights are, and no channel may have more than this share of them.
@@ -19,6 +24,16 @@ _NEGLIGIBLE, _MAX_NEGLIGIBLE_SHARE = 2.0**-6, 0.25
 _MAX_EXPONENT = 110
 #: Pieces of this many weights stay in the cache between passes.
 _PIECE = 1 << 16
+#: Inputs shrink by this, or the largest floats would overflow among weights that were scaled up.
+_HEADROOM = np.float32(2**12)
+#: A window whose sum of squares lies between these can be scaled with no overflow or underflow.
+_SCALABLE = 2.0**-100, 2.0**100
+_EXPONENT_BITS, _BITS_OF_ONE = 0x7F800000, 0x3F800000
+
+
+@Formula
+def _rescaled(_: Isa, x: Value, scale: Value, bias: Operand) -> Value:
+    return x.muladd(scale, bias)
 
 
 class Balance(NamedTuple):
@@ -33,6 +48,27 @@ class Balance(NamedTuple):
         balanced = weights[channels] * _inverse(self.channel_scales[channels, np.newaxis])
         balanced *= _inverse(self.input_scales)
         return np.asarray(balanced)
+
+    @property
+    def input_factors(self) -> View:
+        """What a kernel multiplies each input by."""
+        return View.constant(self.input_scales / _HEADROOM)
+
+    def rescaled(self, sums: Expression, bias: View | None) -> Expression:
+        """Returns the layer's sums, given those of the balanced weights."""
+        return _rescaled(sums, View.constant(self.channel_scales * _HEADROOM), bias or 0.0)
+
+
+def scale_for(squares: Value, count: int) -> tuple[Value, Value, Value]:
+    """Returns whether inputs with this sum of squares can be scaled, their scale, and its inverse.
+
+    The scale is a power of two near their root mean square, or else 1.
+    """
+    is_scalable = (squares > _SCALABLE[0]) & (squares < _SCALABLE[1])
+    # Halving the exponent takes the square root.
+    size = (((squares * (2 / count)).bitcast(I32) + _BITS_OF_ONE) >> 1) & _EXPONENT_BITS
+    bits = select(is_scalable, size, _BITS_OF_ONE)
+    return is_scalable, bits.bitcast(F32), (2 * _BITS_OF_ONE - bits).bitcast(F32)
 
 
 def balance(weights: Array) -> Balance | None:

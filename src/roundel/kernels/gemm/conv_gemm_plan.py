@@ -45,6 +45,7 @@ from roundel.kernels.gemm.microkernels.selection import (
 )
 from roundel.kernels.gemm.operands import GemmOperands, byte_offset
 from roundel.kernels.gemm.packing import packed_panels
+from roundel.kernels.gemm.strassen_plan import strassen_gemm
 from roundel.kernels.gemm.tiling import LIKELY_DIMS, Tile, choose_tile, max_tile_pixels
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel
@@ -95,6 +96,8 @@ def _plan(target: Target, block: Product, band: int | None, *, small: bool) -> l
     may_pair = packed and is_plain and operands.is_float and groups == 1
     if may_pair and (paired := inner_product_gemm(target, window, k_loop, operands, make_epilogue)):
         return [paired]
+    if may_pair and (halved := strassen_gemm(target, window, operands, make_epilogue)):
+        return [halved]
     is_widened = microkernel.prefers_int16 and window.image.element.bits == 8 and groups == 1
     if is_widened and (narrow := byte_pair_gemm(target, window, k_loop, operands, make_epilogue)):
         return [narrow]

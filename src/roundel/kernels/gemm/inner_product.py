@@ -20,17 +20,14 @@ from operator import add
 
 from roundel.ir import Dim
 from roundel.ir.dims import ceil_div
+from roundel.kernels.gemm.balanced_weights import scale_for
 from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights, Panel
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel, blocks_of
 from roundel.kernels.images.window import Band
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View, require_static
-from roundel.lang import F32, I32, Index, Pointer, Value, Variable, select
+from roundel.lang import F32, Index, Pointer, Value, Variable, select
 from roundel.lang.shuffles import pick_lanes, reduce_each
-
-#: A window whose sum of squares lies between these can be scaled with no overflow or underflow.
-_SCALABLE = 2.0**-100, 2.0**100
-_EXPONENT_BITS, _BITS_OF_ONE = 0x7F800000, 0x3F800000
 
 
 class InnerProductMicrokernel(Microkernel):
@@ -119,11 +116,8 @@ class InnerProductGemm(ConvGemm):
         """Copies one window, scaled to a mean square of about 1, and stores its scale and term."""
         lanes, steps = builder.isa.lanes, self._steps
         squares = self._gather(builder, corner, into)
-        is_scalable = (squares > _SCALABLE[0]) & (squares < _SCALABLE[1])
-        # Halving the exponent takes the square root.
-        size = (((squares * (2 / steps)).bitcast(I32) + _BITS_OF_ONE) >> 1) & _EXPONENT_BITS
-        scale = builder.variable(select(is_scalable, size, _BITS_OF_ONE).bitcast(F32))
-        inverse = (2 * _BITS_OF_ONE - scale.value.bitcast(I32)).bitcast(F32).splat(lanes)
+        is_scalable, size, inverse = scale_for(squares, steps)
+        scale, inverse = builder.variable(size), inverse.splat(lanes)
         with builder.when(~is_scalable):
             # A window of zeros is common, and a scale of zero gives it exact results.
             is_zero = self._sum_of_magnitudes(builder, into).equals(0.0)

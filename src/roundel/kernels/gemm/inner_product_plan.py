@@ -9,7 +9,7 @@ from roundel.ir.dims import ceil_div, maximum, minimum, size_hint
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.deferred_constant import DeferredConstant
 from roundel.kernels.epilogue import Epilogue
-from roundel.kernels.expression import RESULT, Expression, Formula
+from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.balanced_weights import Balance, balance
 from roundel.kernels.gemm.blocking import (
     Channels,
@@ -28,9 +28,7 @@ from roundel.kernels.gemm.operands import GemmOperands
 from roundel.kernels.gemm.tiling import Tile, choose_tile
 from roundel.kernels.images.window import Window
 from roundel.kernels.view import View, require_static
-from roundel.lang import Value
-from roundel.lang.targets import Isa, Target
-from roundel.lang.values import Operand
+from roundel.lang.targets import Target
 
 #: With fewer pixels, a layer waits for its weights whatever the arithmetic.
 _MIN_PIXELS = 12
@@ -44,13 +42,6 @@ _MAX_RELATIVE_COST = 0.95
 _BAND_SIZES = 0.75, 12
 #: Weights that no cache holds arrive in time if each pass over them serves this many pixels.
 _PIXELS_PER_PASS = 128
-#: Inputs shrink by this, or the largest floats would overflow among weights that were scaled up.
-_HEADROOM = np.float32(2**12)
-
-
-@Formula
-def _rescaled(_: Isa, x: Value, scale: Value, bias: Operand) -> Value:
-    return x.muladd(scale, bias)
 
 
 def inner_product_gemm(
@@ -83,8 +74,7 @@ def inner_product_gemm(
     window = _banded(target, window, 4 * length, weight_bytes, tile.band_multiple)
     lines = prefetch_lines(target, window, tile, 4 * microkernel.span, weight_bytes)
     panels = _packed_panels(microkernel, operands, scales, tile.channels)
-    channel_scales = View.constant(scales.channel_scales * _HEADROOM)
-    sums = _rescaled(RESULT, channel_scales, operands.bias or 0.0)
+    sums = scales.rescaled(RESULT, operands.bias)
     rows = minimum(window.band_rows or window.outputs[0], window.outputs[0])
     return InnerProductGemm(
         window,
@@ -98,7 +88,7 @@ def inner_product_gemm(
         division.by_channels,
         division.rows_from,
         window_loop=window_loop,
-        input_scales=View.constant(scales.input_scales / _HEADROOM),
+        input_scales=scales.input_factors,
         packed=View.scratch(DType.FLOAT32, (rows, window.outputs[1], length)),
         is_paired=View.scratch(DType.FLOAT32, (target.isa.lanes,)),
     )

@@ -77,6 +77,8 @@ class Isa:
     unroll_budget: int = 16
     #: Whether `small_pair_dot` is the fastest way to multiply bytes.
     multiplies_byte_pairs: ClassVar[bool] = False
+    #: Whether Strassen's sums cost less than the multiplies that they save, in large float layers.
+    gains_by_strassen: ClassVar[bool] = False
     #: Whether `shuffle_bytes` exists.
     shuffles_bytes: ClassVar[bool] = False
     #: Whether `translate_bytes` exists for the bytes that `narrow` has packed.

@@ -33,7 +33,7 @@ def _integer_instruction(llvm: str, c: str, element: Type, *arguments: Value) ->
 
 
 class Avx2(Isa):
-    shuffles_bytes = multiplies_byte_pairs = True
+    shuffles_bytes = multiplies_byte_pairs = gains_by_strassen = True
 
     def shuffle_bytes(self, table: Value, indices: Value) -> Value:
         name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
@@ -140,6 +140,9 @@ class Avx2(Isa):
 
 
 class Avx512(Avx2):
+    # The multiplies take half as long, but the sums move as many bytes through the L2 cache.
+    gains_by_strassen = False
+
     translates_packed_bytes = True
 
     def translate_bytes(self, table: Pointer, codes: Value) -> Value:

@@ -5,8 +5,8 @@ first. `selection` picks by instruction set and operand type:
 
 Target        int8                           Operands that need int16   float32
 x86, VNNI     VPDPBUSD                       VPDPWSSD                   FMA
-x86, no VNNI  as int16, since VPMADDUBSW     VPMADDWD                   FMA
-              would saturate
+x86, no VNNI  as int16, or VPMADDUBSW in a   VPMADDWD                   FMA
+              kernel of its own
 neon          SMULL, SMLAL and SADALP, on    SMLAL by lane              FMLA by lane
               rotated or broadcast inputs
 neon-dot      SDOT by lane                   SMLAL by lane              FMLA by lane
