@@ -22,7 +22,7 @@ from roundel.runtime.host import choose_target
 from roundel.runtime.session import Session
 
 HEADLINE = ("ad01_int8", "kws_int8", "resnet8_int8", "vww_int8", "mobilenet_v2_int8")
-MIN_RATIO, MIN_HEADLINE_RATIO = 1.0, 1.3
+MIN_RATIO, MIN_HEADLINE_RATIO = 1.0, 1.4
 
 
 class Goal(NamedTuple):
@@ -93,7 +93,7 @@ def main() -> None:
     least = dict.fromkeys(ratios, MIN_RATIO) | dict.fromkeys(HEADLINE, MIN_HEADLINE_RATIO)
     missed = [f"{name} {least[name]}×" for name, ratio in ratios.items() if ratio < least[name]]
     goals = [
-        Goal("the first five", HEADLINE, 2.1),
+        Goal("the first five", HEADLINE, 2.35),
         Goal(f"the {len(floats)} in float", floats, 1.25),
         Goal(f"all {len(ratios)} that LiteRT runs", ratios, 1.5),
     ]

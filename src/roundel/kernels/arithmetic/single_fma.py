@@ -37,7 +37,7 @@ _BINADE_BITS = int(np.float32(_BINADE).view(np.int32))
 #: Slopes are multiples of this, so that float64 holds every point of a line exactly.
 _SLOPE_UNIT = 2.0**-42
 #: The search for a bias tries this many at a time, for the channels that still lack one.
-_SEARCH_ROUNDS = 64, 128, 256, 512, 2048, 8192, 32768
+_SEARCH_ROUNDS = 32, 64, 128, 256, 512, 2048, 8192, 32768
 
 #: Returns the accumulators plus an offset for each channel.
 ShiftAccumulators = Callable[[Array], Expression]
@@ -76,16 +76,21 @@ class _Steps(NamedTuple):
         cls, stairs: Staircase, constant: Array, levels: range, least: Array, greatest: Array
     ) -> "_Steps":
         column = np.array(levels)[:, np.newaxis]
-        starts = -((constant - column * stairs.divisor) // stairs.mantissa)
-        return cls(column, np.clip(starts, least, greatest + 1).astype(float), least, greatest)
+        # These matrices are large enough that allocating more of them would slow compiling.
+        starts = column * stairs.divisor
+        starts += stairs.mantissa - 1 - constant
+        starts //= stairs.mantissa
+        starts = np.clip(starts, least, greatest + 1, out=starts).astype(np.int32)
+        return cls(column, starts, least, greatest)
 
     def offset_range(self, channels: Array, slopes: Array) -> tuple[Array, Array]:
         """Returns the half-open range of offsets for which floor(x * slope + offset) is right."""
-        starts = self.starts[:, channels]
-        offsets = self.levels - starts * slopes
-        least, greatest = self.least[channels], self.greatest[channels]
-        lower = np.where(starts <= greatest, offsets, -np.inf).max(axis=0)
-        upper = np.where(starts > least, offsets, np.inf).min(axis=0) + slopes
+        starts = self.starts.take(channels, axis=1)
+        offsets = starts * -slopes
+        offsets += self.levels
+        least, greatest = (end[channels].astype(np.int32) for end in (self.least, self.greatest))
+        lower = offsets.max(axis=0, where=starts <= greatest, initial=-np.inf)
+        upper = offsets.min(axis=0, where=starts > least, initial=np.inf) + slopes
         is_empty = least > greatest
         return np.where(is_empty, -np.inf, lower), np.where(is_empty, np.inf, upper)
 
@@ -121,6 +126,8 @@ def _by_bits(
             (rest,) = np.nonzero(
                 ~is_solved & (lower < upper) & (first + lower < most_bias * slopes)
             )
+            if not len(rest):
+                break
             wholes = first[rest] + np.arange(count)[:, np.newaxis]
             biases = np.ceil((wholes + lower[rest]) / slopes[rest])
             offsets = biases * slopes[rest] - wholes
