@@ -141,12 +141,13 @@ class Reduce(_Reduction):
         )
 
     def _unrolling(self, builder: KernelBuilder, accumulators: int = 1) -> int:
-        """Returns how many terms to combine as a tree, which hides the latency of a maximum.
+        """Returns how many terms to combine as a tree, which hides the latency of each step.
 
-        A sum takes them one by one, so that its order is the same in every kind of tile.
+        A float sum takes them one by one, so that its order is the same in every kind of tile.
         """
         is_extreme = self.reducer.fold in (ReduceOp.MAX, ReduceOp.MIN)
-        return max(4 // accumulators, 1) if is_extreme and builder.target.has_fast_vectors else 1
+        may_reorder = is_extreme or not self.span.element.is_float
+        return max(4 // accumulators, 1) if may_reorder and builder.target.has_fast_vectors else 1
 
     def _operands(
         self, builder: KernelBuilder, origin: Sequence[Index], block: ChannelBlock
