@@ -74,7 +74,8 @@ def run_model(file: ModelFile, engine: str, inputs: Sequence[Array] = ()) -> Non
     try:
         with suppress(_EndlessLoopError):
             if any(node.op == "WHILE" for graph in file.model.graphs for node in graph.nodes):
-                signal.setitimer(signal.ITIMER_REAL, 1)
+                # It repeats, since Python drops an exception that is raised within a finalizer.
+                signal.setitimer(signal.ITIMER_REAL, 1, 0.5)
             session.run(*(inputs if fits else random_inputs(session.inputs)))
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
