@@ -5,7 +5,7 @@ virtual core whose clock is earliest takes the next piece. The piece really runs
 time, divided by that core's speed, advances the clock. Serial steps run on the first core.
 
 Moving a job or a stolen piece between cores has a fixed cost. Moving the tensors' cache lines, and
-sharing the memory's bandwidth, cost nothing here, so real gains are somewhat lower.
+sharing the memory's bandwidth, cost nothing here, so it stands for cores that share a cache.
 """
 
 import time
@@ -84,14 +84,10 @@ def _parallel_for() -> Function:
     f.call(policy.DEAL, I32, pool.value, job, table, rows, grain, threads, known)
     length = _run_job(f, pool, threads, timed)
     site.store(f.call(policy.LEARN, I64, pool.value, threads))
-    _account(f, pool, site, _now(f, pool) - began, length)
+    _add(pool + _REAL_TIME, _now(f, pool) - began)
+    _add(pool + _VIRTUAL_TIME, length)
     f.return_(0)
     return f.function
-
-
-def _account(f: Builder, pool: Pointer, site: Pointer, real: Value, virtual: Value) -> None:
-    _add(pool + _REAL_TIME, real)
-    _add(pool + _VIRTUAL_TIME, virtual)
 
 
 def _run_job(f: Builder, pool: Pointer, threads: Value, timed: Callable[..., Value]) -> Value:
