@@ -30,6 +30,9 @@ from roundel.ops.tensor.reshape import Reshaping, Transpose
 
 #: Shorter runs are copied faster by shuffles than they are loaded or stored one by one.
 _MIN_RUN_BYTES = 16
+#: Floats that span more than this many times the L1 cache have to be prefetched, which works well
+#: only on runs of several cache lines.
+_LARGE_SPAN, _MIN_PREFETCHED_RUN_BYTES = 32, 128
 
 
 class Placed(NamedTuple):
@@ -222,6 +225,13 @@ class _Planner:
     def _has_long_runs(self, view: View) -> bool:
         (merged,) = merge_axes([view])
         least = max(self._target.isa.lanes, _MIN_RUN_BYTES // view.element.bytes)
+        span = (
+            size_hint(merged.shape[0] * merged.strides[0]) * view.element.bytes
+            if merged.rank
+            else 0
+        )
+        if view.element.is_float and span > _LARGE_SPAN * self._target.options.cache_bytes:
+            least = _MIN_PREFETCHED_RUN_BYTES // view.element.bytes
         is_forward = all(size_hint(stride) > 0 for stride in merged.strides)
         return is_forward and merged.strides[-1:] == (1,) and size_hint(merged.shape[-1]) >= least
 
