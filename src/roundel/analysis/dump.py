@@ -26,16 +26,16 @@ from roundel.kernels.kernel import Kernel
 from roundel.lang.print_llvm import print_llvm
 from roundel.lang.targets import DEVICES, TARGETS, Target
 from roundel.runtime.codegen import jit
-from roundel.runtime.host import architecture, choose_target
+from roundel.runtime.host import architecture, choose_target, target_name
 from roundel.runtime.input_shapes import static_ports
 from roundel.runtime.partitioned import needs_host, partition
 
 Report = dict[str, Any]
 
 
-def dump_stage(graph: Graph, stage: str, target_name: str) -> Report:
-    """Returns one stage for each part of a linked graph. Most graphs compile as a single part."""
-    target = _any_target(target_name)
+def dump_stage(graph: Graph, stage: str, name: str) -> Report:
+    """Returns one stage for each part of a linked graph, on the target of that name."""
+    target = _any_target(name)
     parts = [
         _Describer(part, stages, target).part(stage) for part, stages in _compiled(graph, target)
     ]
@@ -47,7 +47,7 @@ def dump_stage(graph: Graph, stage: str, target_name: str) -> Report:
 
 def _any_target(name: str) -> Target:
     """Returns a session's target by name, whether or not this CPU can run it."""
-    name = name.strip().lower().replace("_", "-")
+    name = target_name(name)
     if name in TARGETS:
         return TARGETS[name]
     if name != "host" and name not in DEVICES:

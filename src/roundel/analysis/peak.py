@@ -30,10 +30,8 @@ def peak_macs_per_second(target: Target, dtype: DType) -> float:
     f.function.tuning = target.isa.tuning
     memory = Pointer(f.parameter("memory", U8.pointer))
     inputs = memory.to(F32 if is_float else microkernel.input_type or I8)
-    weights, totals = (
-        inputs if inputs.element.bits > 8 else memory.to(I8),
-        memory.to(accumulator_type),
-    )
+    weights = inputs if inputs.element.bits > 8 else memory.to(I8)
+    totals = memory.to(accumulator_type)
     zero = f.constant(accumulator_type.of(target.isa.lanes), 0)
     accumulators = microkernel.init_accumulators([zero] * _BLOCKS, pixels)
     inputs_per_step = microkernel.span * microkernel.depth

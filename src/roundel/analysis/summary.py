@@ -112,8 +112,7 @@ def constant_bytes(model: Model) -> int:
     """Returns the size of the constants. Tensors that share their data count once."""
     buffers = {
         tensor.data.ctypes.data: tensor.data.size
-        for graph in model.graphs
-        for tensor in graph.tensors
+        for tensor in model.all_tensors
         if tensor.data is not None
     }
     return sum(buffers.values())

@@ -121,18 +121,18 @@ class _SourceOpener:
         return SampleSplitter(record, [decoded], stacked=True)
 
     def _resized(self, record: SampleRecord) -> Iterator[SampleRecord]:
-        if not (self.data.resize and (pictures := self._image_splitter(record))):
+        if not (self.data.resize and (images := self._image_splitter(record))):
             yield record
             return
-        for name, (batch,), _, target, _ in pictures.samples():
+        for name, (batch,), _, target, _ in images.samples():
             with located(name):
                 pixels = fit_image(DecodedImage.of(batch[0]), self.ports[0], self.data.resize)
             yield SampleRecord(name, [pixels], target, image_types=["uint8"])
 
     def _stack(self, record: SampleRecord) -> RecordSource:
-        pictures = self._image_splitter(record)
-        splitter = pictures or SampleSplitter(record, self.ports, stacked=True)
-        return RecordSource(lambda: [record], splitter.count, stacked=not pictures)
+        images = self._image_splitter(record)
+        splitter = images or SampleSplitter(record, self.ports, stacked=True)
+        return RecordSource(lambda: [record], splitter.count, stacked=not images)
 
     def _items(self, items: Iterable[object]) -> Iterator[SampleRecord]:
         for number, item in enumerate(items):

@@ -106,7 +106,8 @@ class CsvTable:
             return [list(range(len(columns)))]
         names = [self._header[column] for column in columns] if self._header else []
         owners = [
-            inputs.mentioned(n) if inputs.named(n) is None else inputs.named(n) for n in names
+            inputs.mentioned(name) if (number := inputs.named(name)) is None else number
+            for name in names
         ]
         if set(owners) != set(range(len(inputs.ports))):
             wanted = ", ".join(repr(port.name) for port in inputs.ports)

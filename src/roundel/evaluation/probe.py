@@ -12,7 +12,7 @@ from roundel.evaluation.replay import GraphRunner, Reservoir
 from roundel.ir import Array, Model, Node, Tensor
 from roundel.ir.locks import COMPILE_WAIT_SECONDS, ForkSafeLock
 from roundel.ir.state import State
-from roundel.ops import OPERATORS, Operator
+from roundel.ops import declaration_of
 from roundel.ops.control.variables import ReadVariable
 from roundel.ops.core.linking import link
 from roundel.ops.recurrent.sequence import Recurrent
@@ -39,7 +39,7 @@ def is_streaming(model: Model) -> bool:
     def carries_state(node: Node) -> bool:
         if not any(tensor.is_variable for tensor in node.operands):
             return node.op == ReadVariable.name
-        declaration = OPERATORS.get(node.kind, Operator)
+        declaration = declaration_of(node)
         return not issubclass(declaration, Recurrent) or declaration(node).steps == 1
 
     return any(carries_state(node) for node in model.all_nodes)

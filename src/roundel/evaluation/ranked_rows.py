@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel.evaluation.parts import TOP_SHARE, OutputParts
 from roundel.ir import Array, Graph, Tensor
-from roundel.ops import OPERATORS, Operator
+from roundel.ops import declaration_of
 from roundel.ops.nn.matmul import BatchMatMul
 
 #: Two scores nearly tie if they differ by less than this share of the top score.
@@ -23,7 +23,7 @@ def rankings(graph: Graph) -> dict[Tensor, list[Tensor]]:
     ranked_by: dict[Tensor, Tensor] = {}
     order: dict[Tensor, int] = {}
     for node in graph.nodes:
-        declaration = OPERATORS.get(node.kind, Operator)
+        declaration = declaration_of(node)
         is_layer = declaration.weight_channel_axis is not None or declaration is BatchMatMul
         sources = [ranked_by[tensor] for tensor in node.operands if tensor in ranked_by]
         if node.op == "TOPK_V2":

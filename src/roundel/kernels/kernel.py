@@ -233,6 +233,11 @@ class KernelBuilder(Builder):
                 address += index * self.size(stride)
         return address
 
+    def row_pointers(self, view: View, position: Sequence[Index], count: int) -> list[Pointer]:
+        """Returns the addresses at `position` and in the following rows of the first axis."""
+        first = self.pointer(view, position)
+        return [first + row * self.size(view.strides[0]) for row in range(count)]
+
     def advance(self, view: View, elements: Index) -> None:
         """Offsets every view of this view's buffer by `elements`, for the rest of the kernel."""
         self._buffers[view.buffer] += elements

@@ -15,7 +15,7 @@ from roundel.evaluation.metrics import Difference
 from roundel.evaluation.page.layout import lay_out
 from roundel.evaluation.subgraphs import constant_tensors
 from roundel.ir import Dim, Graph, Model, Node, Tensor
-from roundel.ops import OPERATORS, Operator
+from roundel.ops import OPERATORS, declaration_of
 from roundel.ops.core.checks import QUANTIZED_TYPES
 from roundel.ops.core.inference import infer
 from roundel.ops.core.linking import link
@@ -130,7 +130,7 @@ def _uncounted(node: Node) -> int | None:
 def _calls(node: Node) -> list[dict[str, Any]]:
     """Lists the subgraphs that a node runs, each with its role, such as "body"."""
     fields = node.options.fields if node.options else {}
-    names = OPERATORS.get(node.kind, Operator).subgraph_options
+    names = declaration_of(node).subgraph_options
     return [{"role": name.split("_")[0], "graph": fields[name]} for name in names if name in fields]
 
 

@@ -28,7 +28,6 @@ from roundel.kernels.attention.products import (
     PackedKeys,
     Products,
     key_tiles,
-    tile_rows,
     value_tiles,
 )
 from roundel.kernels.kernel import KernelBuilder
@@ -87,7 +86,7 @@ class Int8Products(Products):
             key_scales = builder.pointer(self.keys.scales, [*head, 0, keys.start + starts[0]])
             for top, height in row_tiles(builder, queries.length):
                 left, sums, scales, scores = (
-                    tile_rows(builder, view, top, height)
+                    builder.row_pointers(view, [top], height)
                     for view in (
                         self.staged_queries,
                         self.query_sums,
@@ -125,7 +124,7 @@ class Int8Products(Products):
         stride = builder.size(self.values.codes.strides[-2])
         for column, columns in value_tiles(builder, softmax.width, address):
             for top, height in row_tiles(builder, queries.length):
-                left = tile_rows(builder, self.weights, top, height)
+                left = builder.row_pointers(self.weights, [top], height)
                 tile = multiply_tile(
                     builder, left, columns, steps, stride, prefetch=KEY_BLOCK * softmax.width
                 )

@@ -124,11 +124,8 @@ def _floats(*shape: Dim) -> View:
 def _products(
     isa: Isa, queries: View, operands: tuple[View, View] | tuple[Int8Rows, Int8Rows], count: Dim
 ) -> Products:
-    lanes, total, depth = (
-        isa.lanes,
-        product(queries.shape[-3:-1]),
-        require_static(queries.shape[-1]),
-    )
+    lanes = isa.lanes
+    total, depth = product(queries.shape[-3:-1]), require_static(queries.shape[-1])
     # Scalar code runs where RAM is scarce, so its block is at most one register tile of floats.
     scalar_block = register_tile(isa)[0] if isinstance(operands[0], View) else 1
     block = _QUERY_BLOCK if lanes > 1 else scalar_block

@@ -179,10 +179,10 @@ class FloatProducts(Products):
             first = builder.pointer(source, [*at, (keys.start + starts[0]) // lanes])
             columns = [Columns(first + n * vector_stride, lanes) for n in range(len(starts))]
             for top, height in row_tiles(builder, queries.length):
-                left = tile_rows(builder, self.staged_queries, top, height)
+                left = builder.row_pointers(self.staged_queries, [top], height)
                 tile = multiply_tile(builder, left, columns, self.depth, stride)
                 for row, vectors in zip(
-                    tile_rows(builder, self.scores, top, height), tile, strict=True
+                    builder.row_pointers(self.scores, [top], height), tile, strict=True
                 ):
                     place = row + starts[0]
                     for n, vector in enumerate(vectors):
@@ -194,19 +194,11 @@ class FloatProducts(Products):
 
     def weigh(self, queries: QueryBlock, keys: KeyBlock, softmax: OnlineSoftmax) -> None:
         builder = queries.builder
-        first, stride = (
-            builder.pointer(self.values, [*queries.head, keys.start]),
-            self.values.strides[-2],
-        )
+        first = builder.pointer(self.values, [*queries.head, keys.start])
+        stride = self.values.strides[-2]
         for column, columns in value_tiles(builder, softmax.width, lambda column: first + column):
             for top, height in row_tiles(builder, queries.length):
-                left = tile_rows(builder, self.scores, top, height)
+                left = builder.row_pointers(self.scores, [top], height)
                 tile = multiply_tile(builder, left, columns, keys.length, builder.size(stride))
                 for n, vectors in enumerate(tile):
                     softmax.merge_outputs(builder, top + n, column, vectors)
-
-
-def tile_rows(builder: KernelBuilder, view: View, top: Index, height: int) -> list[Pointer]:
-    """Returns the addresses of consecutive rows of scratch, at constant offsets from the first."""
-    first = builder.pointer(view, [top])
-    return [first + n * require_static(view.strides[0]) for n in range(height)]

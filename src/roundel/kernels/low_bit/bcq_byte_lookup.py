@@ -67,10 +67,8 @@ def digit_sums(
     zeros = builder.constant(I16.of(8), 0)
     accumulators = [[builder.variable(zeros) for _ in range(rows // 8)] for _ in range(_DIGITS)]
     with builder.loop(0, 4 * words, 2) as first:
-        here, entries = (
-            codes.to(U8) + first * rows,
-            tables.to(U8) + first * (2 * _DIGITS * _ENTRIES),
-        )
+        here = codes.to(U8) + first * rows
+        entries = tables.to(U8) + first * (2 * _DIGITS * _ENTRIES)
         for line in range(0, 2 * rows, CACHE_LINE):
             here.prefetch(_PREFETCH_BYTES + line)
         for byte in range(2):

@@ -173,8 +173,7 @@ class BcqInt8Matmul(Kernel):
         vectors, zeros = range(microkernel.vectors), builder.constant(F32.of(lanes), 0)
 
         def each_token(view: View, *place: Index) -> list[Pointer]:
-            corner = builder.pointer(view, [first, *place])
-            return [corner + token * require_static(view.strides[0]) for token in range(tokens)]
+            return builder.row_pointers(view, [first, *place], tokens)
 
         accumulators = [[builder.variable(zeros) for _ in vectors] for _ in range(tokens)]
         with builder.loop(group.first_block, group.stop_block) as block:

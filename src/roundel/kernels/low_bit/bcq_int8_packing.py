@@ -73,7 +73,7 @@ class BcqPanels:
 
     @property
     def width(self) -> int:
-        return self.microkernel.vectors * self.microkernel.isa.lanes
+        return self.microkernel.width
 
     def planes(self, builder: KernelBuilder, panel: Index) -> Value:
         return builder.pointer(self.directory, [panel, 1]).load().to(INDEX)
@@ -115,7 +115,7 @@ def expands_exactly(groups: Sequence[BcqMatrix]) -> bool:
 def pack_panels(target: Target, groups: Sequence[BcqMatrix]) -> BcqPanels:
     """Packs constant groups of columns that have equal row clusters."""
     microkernel = GGML_MICROKERNELS.choose(target.isa, 8)
-    width, threads = microkernel.vectors * target.isa.lanes, target.options.threads
+    width, threads = microkernel.width, target.options.threads
     bits, first_planes = groups[0].planes_by_row()
     # Padding rows have no planes, and so stay at the end.
     bits, first_planes = (np.pad(a, (0, -len(a) % width)) for a in (bits, first_planes))

@@ -133,10 +133,9 @@ class BcqMatmul(Kernel):
         sums: Sequence[Sequence[Variable]],
     ) -> None:
         isa, lanes, vectors = builder.isa, builder.isa.lanes, len(sums[0])
-        for line in (
-            range(0, 4 * vectors * lanes, CACHE_LINE) if not builder.options.minimize_ram else ()
-        ):
-            codes.prefetch(_PREFETCH_BYTES + line)
+        if not builder.options.minimize_ram:
+            for line in range(0, 4 * vectors * lanes, CACHE_LINE):
+                codes.prefetch(_PREFETCH_BYTES + line)
         # Shifts compete with the look-ups, and a load from a later byte does as well as one.
         by_bytes = lanes > 1 and 8 % isa.pick_bits == 0
         fields = 8 // isa.pick_bits if by_bytes else len(fields_of(isa))

@@ -88,8 +88,7 @@ class GgmlMatmul(PanelMatmul):
                 lookahead.value = minimum(lookahead.value + CACHE_LINE, 2 * self._panel_bytes)
 
         def each_row(view: View, *place: Index) -> list[Pointer]:
-            corner = builder.pointer(view, [first, *place])
-            return [corner + row * require_static(view.strides[0]) for row in range(rows)]
+            return builder.row_pointers(view, [first, *place], rows)
 
         def initial(block: Index, part: int) -> Accumulators:
             if not panels.weight_offset:

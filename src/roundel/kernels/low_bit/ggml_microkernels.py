@@ -68,6 +68,11 @@ class GgmlMicrokernel:
         return 1 if self._takes_inputs_from_memory else 2
 
     @property
+    def width(self) -> int:
+        """The channels in a panel."""
+        return self.vectors * self.isa.lanes
+
+    @property
     def rows(self) -> int:
         """The rows in a tile. The float accumulators may spill, as they change once per block."""
         return 8 if self.vectors == 1 else 4 if self.isa.lanes > 1 else 2
@@ -85,7 +90,7 @@ class GgmlMicrokernel:
         size, plane_bytes = self.run * self.isa.lanes, GGML_BLOCK * self.planes[0] // 8
 
         def load(byte: Index) -> list[Value]:
-            first = codes + byte * (self.isa.lanes * self.vectors)
+            first = codes + byte * self.width
             return [self._load(first + n * size) for n in range(len(initial[0]))]
 
         # Given a whole block at once, LLVM loads more ahead than the registers hold.

@@ -27,7 +27,7 @@ class GgmlNeonDotMicrokernel(GgmlMicrokernel):
 
     def _unpacked(self, codes: Pointer, step: int, size: int, span: range) -> list[list[Value]]:
         """Returns a step's weights in vectors of `size` bytes, for each half of the span."""
-        channels = self.isa.lanes * self.vectors
+        channels = self.width
 
         def load(byte: Index) -> list[Value]:
             first = codes.to(U8) + byte * channels

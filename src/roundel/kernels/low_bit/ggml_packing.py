@@ -46,7 +46,7 @@ class GgmlPanels:
 
     @property
     def width(self) -> int:
-        return self.microkernel.vectors * self.microkernel.isa.lanes
+        return self.microkernel.width
 
     @property
     def spans(self) -> list[range]:

@@ -82,10 +82,8 @@ class FloatLstmStep:
     def row_sums(self, values: View, term: Expression, result: Expression) -> View:
         """Adds a kernel that sums `term` over each row, and returns the column of `result`."""
         dtype = DType.FLOAT32 if values.dtype is DType.FLOAT32 else DType.INT64
-        column, reducer = (
-            View.scratch(dtype, (values.shape[0], 1)),
-            Reducer(ReduceOp.SUM, term, wide=True),
-        )
+        column = View.scratch(dtype, (values.shape[0], 1))
+        reducer = Reducer(ReduceOp.SUM, term, wide=True)
         self.kernels.append(Reduce.of(reducer, values, [1], Epilogue.of(column, result)))
         return column
 
@@ -168,9 +166,9 @@ class IntegerLstmStep(FloatLstmStep):
         return scaled(weighted, self.layer.norm_multiplier(gate))
 
     def sigmoid(self, sums: Expression) -> Expression:
-        return (lut_activations.logistic if self.layer.is_plain else gemmlowp_activations.logistic)(
-            sums
-        )
+        if self.layer.is_plain:
+            return lut_activations.logistic(sums)
+        return gemmlowp_activations.logistic(sums)
 
     def _tanh(self, x: Expression, fraction_bits: int) -> Expression:
         if self.layer.is_plain:

@@ -41,7 +41,7 @@ def inlined(model: Model, selects: Selector) -> Model:
 
     Graphs keep their numbers, even if nothing calls them any more.
     """
-    nodes = {node.kind: node for graph in model.graphs for node in graph.nodes}
+    nodes = {node.kind: node for node in model.all_nodes}
     kinds = {
         kind
         for kind, node in nodes.items()

@@ -17,7 +17,7 @@ from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Value, stack
 from roundel.ops.math.bitwise import AND_CODE
-from roundel.ops.math.random import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
+from roundel.ops.math.random import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
 
 _THREEFRY_ROTATIONS, _THREEFRY_PARITY = ((13, 15, 26, 6), (17, 29, 16, 24)), 0x1BD11BDA
 
@@ -44,7 +44,7 @@ def _xor(a: Value, b: Value | int) -> Value:
 def _philox(key: Sequence[Value], counter: Sequence[Value]) -> list[Value]:
     """Philox4x32 with ten rounds."""
     a, b, c, d = counter
-    for _ in range(10):
+    for _ in range(PHILOX_ROUNDS):
         first, second = a * PHILOX_MULTIPLIERS[0], c * PHILOX_MULTIPLIERS[1]
         a, c = _xor(_xor(_high(second), b), key[0]), _xor(_xor(_high(first), d), key[1])
         b, d = _low(second), _low(first)

@@ -9,7 +9,7 @@ from roundel.ops.composite.padding import Pads
 from roundel.ops.composite.windows import Window, checked_window_axes
 from roundel.ops.core.checks import INDEX_TYPES, expect, expect_equal, expect_rank, known_list
 from roundel.ops.core.declaration import require_static
-from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.fused_activation import Activation, apply_activation
 from roundel.ops.core.registry import operator
 from roundel.ops.core.shapes import Padding, WindowAxis
 from roundel.ops.core.traits import Support
@@ -46,10 +46,6 @@ class VolumeConvolution(Composite):
             (self.dilation_d_factor, self.dilation_h_factor, self.dilation_w_factor),
         )
 
-    def activated(self, y: Value) -> Value:
-        activation = self.fused_activation_function
-        return y.apply(activation.name) if activation else y
-
 
 @operator("CONV_3D", options="Conv3DOptions")
 class Conv3D(VolumeConvolution):
@@ -68,7 +64,7 @@ class Conv3D(VolumeConvolution):
         y = convolve(
             x.moveaxis(-1, 1), weights.transpose(_TAPS_LAST), bias and bias.ravel(), window
         )
-        return self.activated(y.moveaxis(1, -1))
+        return apply_activation(y.moveaxis(1, -1), self.fused_activation_function)
 
 
 @operator("CONV_3D_TRANSPOSE", options="Conv3DOptions")
@@ -100,7 +96,7 @@ class Conv3DTranspose(VolumeConvolution):
             slack = int32s([0, *(axis.stride - 1 for axis in axes), 0])
             begin = (y.runtime_shape() - slack - sizes).maximum(0).apply("FLOOR_DIV", 2)
             y = y.apply("SLICE", begin, sizes, shape=[y.shape[0], None, None, None, y.shape[4]])
-        return self.activated(y)
+        return apply_activation(y, self.fused_activation_function)
 
     def _fixed_pads(self, x: Value, axes: list[WindowAxis]) -> Pads:
         batch, *sizes, channels = shape = known_list(self.output_shape)

@@ -93,7 +93,7 @@ class ConstantTables:
     """Finds the tables of a model that one HASHTABLE_IMPORT fills from constants."""
 
     def __init__(self, model: Model) -> None:
-        nodes = [n for graph in model.graphs for n in graph.nodes if n.op.startswith("HASHTABLE")]
+        nodes = [node for node in model.all_nodes if node.op.startswith("HASHTABLE")]
         ids: dict[Tensor, int] = {}
         imports: dict[int, list[HashtableImport]] = {}
         for node in nodes:

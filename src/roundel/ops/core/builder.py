@@ -20,10 +20,10 @@ import numpy as np
 from roundel.errors import UnsupportedError, located
 from roundel.ir import Array, Dim, DType, Graph, Model, Node, Quantization, Symbol, Tensor
 from roundel.ir.dims import is_static, symbols_in, terms_of
-from roundel.ops.core.declaration import InferredShape, Operator, ShapeUndecidedError
+from roundel.ops.core.declaration import InferredShape, ShapeUndecidedError
 from roundel.ops.core.linking import link_node
 from roundel.ops.core.node_shapes import output_shapes, shaped_outputs
-from roundel.ops.core.registry import OPERATORS, bind, make_node
+from roundel.ops.core.registry import bind, declaration_of, make_node
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.value import Operand, Value, int32s, stack
 
@@ -166,7 +166,7 @@ class GraphBuilder:
 
     def infer(self, node: Node, known: Sequence[InferredShape] | None) -> Node:
         """Returns the node with shaped outputs. `known` fills in what the shape rule cannot."""
-        has_subgraphs = OPERATORS.get(node.kind, Operator).subgraph_options
+        has_subgraphs = declaration_of(node).subgraph_options
         if has_subgraphs or not self.undecided.isdisjoint(node.operands):
             raise ShapeUndecidedError
         try:

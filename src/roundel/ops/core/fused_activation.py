@@ -8,6 +8,7 @@ import numpy as np
 from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.declaration import Operator
+from roundel.ops.core.value import Value
 from roundel.ops.numerics.fixed_point import Multiplier, round_half_away, wrap32
 
 
@@ -48,6 +49,11 @@ def stored_range(bounds: tuple[float, float], output: Tensor) -> tuple[float, fl
 
 def activate(x: Array, activation: Activation, output: Tensor) -> Array:
     return np.asarray(np.clip(x, *stored_bounds(activation, output)), output.dtype.numpy)
+
+
+def apply_activation(x: Value, activation: Activation) -> Value:
+    """Adds the activation to the graph as an operator of its own."""
+    return x if activation is Activation.NONE else x.apply(activation.name)
 
 
 def requantize(

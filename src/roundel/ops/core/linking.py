@@ -14,9 +14,8 @@ from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import shape_hint
 from roundel.ops.control.hash_tables import ConstantTables
 from roundel.ops.control.variables import VarHandle
-from roundel.ops.core.declaration import Operator
 from roundel.ops.core.fused_activation import Activated, Activation
-from roundel.ops.core.registry import OPERATORS, declaration_of, make_node
+from roundel.ops.core.registry import declaration_of, make_node
 from roundel.ops.core.strictness import mark_if_strict
 
 MAX_NESTING = 16
@@ -34,7 +33,7 @@ def link(model: Model, index: int = 0) -> Graph:
 
 def link_node(node: Node) -> Node:
     """Returns a node as linking would leave it, so that it can be checked alone."""
-    has_state = OPERATORS.get(node.kind, Operator).state_inputs
+    has_state = declaration_of(node).state_inputs
     if not has_state and not any(t.is_variable or t.decoded is not t for t in node.operands):
         return without_fused_tanh(node)[0]
     graph = mark_if_strict(Linker(Model((Graph((), node.outputs, (node,)),))).link(0))
@@ -78,7 +77,7 @@ class Linker:
 
     def with_body(self, node: Node) -> Node:
         """Puts the subgraph that a node's `body_option` names among its extras."""
-        option = OPERATORS.get(node.kind, Operator).body_option
+        option = declaration_of(node).body_option
         if not option or not node.options or option not in node.options.fields:
             return node
         index = int(node.options.fields[option])
@@ -122,10 +121,7 @@ def without_fused_tanh(node: Node) -> list[Node]:
     if options is None or options.fields.get(field) != Activation.TANH or len(node.outputs) != 1:
         return [node]
     (output,) = node.outputs
-    if (
-        not issubclass(OPERATORS.get(node.kind, Operator), Activated)
-        or output.dtype is not DType.FLOAT32
-    ):
+    if not issubclass(declaration_of(node), Activated) or output.dtype is not DType.FLOAT32:
         return [node]
     linear = replace(output, is_variable=False)
     unfused = options._replace(fields={**options.fields, field: Activation.NONE})
@@ -135,7 +131,7 @@ def without_fused_tanh(node: Node) -> list[Node]:
 
 def _resources(model: Model) -> dict[Tensor, Tensor]:
     """Maps each resource handle to a variable, with the type and shape assigned or read."""
-    nodes = [node for graph in model.graphs for node in graph.nodes]
+    nodes = model.all_nodes
     keys: dict[Tensor, str] = {}
     for node in nodes:
         if node.op == VarHandle.name:
@@ -205,7 +201,7 @@ class _StateRewrite:
         return node.outputs[0]
 
     def add(self, node: Node, key: str) -> None:
-        declaration = OPERATORS.get(node.kind, Operator)
+        declaration = declaration_of(node)
         if not declaration.state_inputs and self.variables.keys().isdisjoint(
             (*node.inputs, *node.outputs)
         ):

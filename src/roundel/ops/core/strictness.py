@@ -11,8 +11,7 @@ from functools import cache
 
 from roundel.ir import DType, Graph, Node, Tensor
 from roundel.ops.core.checks import has_scale
-from roundel.ops.core.declaration import Operator
-from roundel.ops.core.registry import OPERATORS
+from roundel.ops.core.registry import declaration_of
 
 _FLOATS = (DType.FLOAT32, DType.COMPLEX64)
 #: A strict sum adds its terms round-robin to this many accumulators, the widest vector's lanes.
@@ -75,7 +74,7 @@ def _integers_depend_on_rounding(nodes: list[Node]) -> bool:
     arguments = (tensor for node in nodes for graph in node.subgraphs for tensor in graph.inputs)
     rounded = {tensor for tensor in arguments if tensor.dtype in _FLOATS}
     for node in nodes:
-        declaration = OPERATORS.get(node.kind, Operator)
+        declaration = declaration_of(node)
         if declaration.reads_only_shapes:
             continue
         floats = [tensor for tensor in node.outputs if tensor.dtype in _FLOATS]

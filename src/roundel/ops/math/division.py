@@ -59,12 +59,9 @@ class CheckedBinary(Binary):
 
     def evaluate(self, *operands: Array) -> Array:
         a, b = operands
-        if (
-            a.size
-            and (invalid_values := self.invalid_values)
-            and (refused := invalid_values.among(b)).size
-        ):
-            raise invalid_values.fault.error(int(refused[0]))
+        invalid = self.invalid_values if a.size else None
+        if invalid and (refused := invalid.among(b)).size:
+            raise invalid.fault.error(int(refused[0]))
         return super().evaluate(a, b)
 
 

@@ -191,9 +191,8 @@ class Sum(Reduction):
             sums = self.reduced(np.add, without_zero_point(x, self.x), 0)
             steps = self.multiplier(count).apply_wide(sums)
             return activate(steps + self.output.zero_point, Activation.NONE, self.output)
-        return np.asarray(self.from_sums(self.reduced(np.add, _widened(x), 0), count)).astype(
-            x.dtype
-        )
+        sums = self.reduced(np.add, _widened(x), 0)
+        return np.asarray(self.from_sums(sums, count)).astype(x.dtype)
 
     def vjp(self, g: Value, y: Value, x: Value, *_: Value) -> Gradients:
         return [self.aligned(g).broadcast_to(x.shape)]

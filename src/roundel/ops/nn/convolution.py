@@ -127,10 +127,8 @@ class Conv2D(Convolution):
         return sums.transpose(1, 0, 2).reshape(*positions, channels)
 
     def vjp(self, g: Value, y: Value, x: Value, weights: Value, bias: Value | None) -> Gradients:
-        geometry, filters = (
-            WindowGeometry.over(x, self.window_axes, self.padding),
-            self.real_weights(weights),
-        )
+        geometry = WindowGeometry.over(x, self.window_axes, self.padding)
+        filters = self.real_weights(weights)
         _, height, width, depth = weights.static_shape
         groups = require_static(x.shape[3]) // depth
         is_strided = self.stride_h * self.stride_w > 1

@@ -16,9 +16,9 @@ from roundel.ops.core.checks import (
     expect_rank,
 )
 from roundel.ops.core.declaration import InferredShape, Operator, require_static
-from roundel.ops.core.fused_activation import without_zero_point
 from roundel.ops.core.registry import custom_operator
 from roundel.ops.core.traits import Support
+from roundel.ops.math.elementwise import dequantized
 from roundel.ops.math.top_k import argsort_descending
 from roundel.ops.nn.nms import NmsCriteria, suppress
 from roundel.ops.numerics.float_fallback import to_float32
@@ -29,9 +29,7 @@ HalfSize = Callable[[Array, int], Array]
 
 
 def _real(x: Array, tensor: Tensor) -> Array:
-    if tensor.dtype is DType.FLOAT32:
-        return x
-    return np.asarray(without_zero_point(x, tensor).astype(np.float32) * np.float32(tensor.scale))
+    return x if tensor.dtype is DType.FLOAT32 else dequantized(x, tensor)
 
 
 @custom_operator("TFLite_Detection_PostProcess")

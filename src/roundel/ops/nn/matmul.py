@@ -117,10 +117,8 @@ class FullyConnected(Weighted):
 
     def plain_weights(self, stored: Array) -> Array:
         if self.has_shuffled_weights:
-            (rows, depth), (block_rows, block_columns) = (
-                stored.shape,
-                _SHUFFLED_BLOCKS[self.weights_format],
-            )
+            rows, depth = stored.shape
+            block_rows, block_columns = _SHUFFLED_BLOCKS[self.weights_format]
             blocks = stored.reshape(
                 rows // block_rows, depth // block_columns, block_rows, block_columns
             )
@@ -220,9 +218,8 @@ class MatrixProduct(Operator):
             return np.asarray(
                 quantized.astype(np.float64) @ b * scales * self.rhs.scales, np.float32
             )
-        sums = without_zero_point(a, self.lhs).astype(np.float64) @ without_zero_point(
-            b, self.rhs
-        ).astype(np.float64)
+        a, b = without_zero_point(a, self.lhs), without_zero_point(b, self.rhs)
+        sums = a.astype(np.float64) @ b.astype(np.float64)
         if self.arithmetic is Arithmetic.FLOAT:
             return sums.astype(np.float32)
         if self.output.dtype is DType.INT32:

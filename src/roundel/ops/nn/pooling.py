@@ -93,9 +93,8 @@ class Pool(Pooling, Activated):
 
     @property
     def window_axes(self) -> tuple[WindowAxis, WindowAxis]:
-        return WindowAxis(self.filter_height, self.stride_h), WindowAxis(
-            self.filter_width, self.stride_w
-        )
+        rows = WindowAxis(self.filter_height, self.stride_h)
+        return rows, WindowAxis(self.filter_width, self.stride_w)
 
     @property
     def padding_mode(self) -> Padding:
@@ -114,17 +113,17 @@ class Pool(Pooling, Activated):
         real = np.float64 if terms.dtype.kind == "f" else np.float32
         return np.asarray(self.pooled(terms, np.sum).astype(real) / self.counts(terms).astype(real))
 
-    def nearest(self, quantized: Array) -> Array:
-        return round_to_output(quantized, self.output, self.fused_activation_function, self.unit)
+    def to_output(self, x: Array) -> Array:
+        """Rounds values in units of the input's scale to the output's, and activates them."""
+        return round_to_output(x, self.output, self.fused_activation_function, self.unit)
 
     def cells(self, x: Value, y: Value) -> PoolingCells:
         return PoolingCells(WindowGeometry.over(x, self.window_axes, self.padding), x, y)
 
-    def shared_out(self, g: Value, x: Value) -> Value:
-        """Each output's value, in equal parts among the pixels of its window."""
-        shares = (1 / self.counts(np.empty((1, *map(require_static, x.shape[1:3]), 1)))).astype(
-            np.float32
-        )
+    def average_gradient(self, g: Value, x: Value) -> Value:
+        """Divides each output's gradient equally among the pixels of its window."""
+        height, width = map(require_static, x.shape[1:3])
+        shares = (1 / self.counts(np.empty((1, height, width, 1)))).astype(np.float32)
         return self.cells(x, g).overlaid([PoolingCells.for_each_window(g * shares)])
 
     def vmap(self, batch: Batch) -> BatchResults:
@@ -148,12 +147,12 @@ class AveragePool2D(Pool):
 
     def evaluate(self, x: Array) -> Array:
         if not self.averages_stored_values:
-            return self.nearest(self.means(without_zero_point(x, self.x)))
+            return self.to_output(self.means(without_zero_point(x, self.x)))
         sums = self.pooled(x.astype(np.int64), np.sum)
         return self.activate(rounded_quotient(sums, self.counts(x)))
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
-        return [self.shared_out(g, x)]
+        return [self.average_gradient(g, x)]
 
     def homogeneous_inputs(self) -> Sequence[Tensor]:
         return [self.x]
@@ -168,10 +167,10 @@ class L2Pool2D(Pool):
     tflite_micro = Support("float32")
 
     def evaluate(self, x: Array) -> Array:
-        return self.nearest(np.sqrt(self.means(without_zero_point(x, self.x) ** 2)))
+        return self.to_output(np.sqrt(self.means(without_zero_point(x, self.x) ** 2)))
 
     def vjp(self, g: Value, y: Value, x: Value) -> Gradients:
-        return [self.shared_out(where(y > 0, g / y, 0), x) * x]
+        return [self.average_gradient(where(y > 0, g / y, 0), x) * x]
 
 
 @operator("MAX_POOL_2D", options="Pool2DOptions")
@@ -230,9 +229,8 @@ class MaxPoolWithArgmax(Pooling):
 
     @property
     def window_axes(self) -> tuple[WindowAxis, WindowAxis]:
-        return WindowAxis(self.ksize[1], self.strides[1]), WindowAxis(
-            self.ksize[2], self.strides[2]
-        )
+        rows, columns = map(WindowAxis, self.ksize[1:3], self.strides[1:3])
+        return rows, columns
 
     @property
     def padding_mode(self) -> Padding:

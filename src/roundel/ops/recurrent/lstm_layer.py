@@ -8,10 +8,11 @@ import numpy as np
 
 from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.checks import expect_quantized
+from roundel.ops.core.fused_activation import apply_activation
 from roundel.ops.core.value import Value
 from roundel.ops.nn.norm_formulas import standardize
 from roundel.ops.recurrent.projection import Projection, Values, real
-from roundel.ops.recurrent.sequence import RecurrentLayer, activated, apply_activation, logistic
+from roundel.ops.recurrent.sequence import RecurrentLayer, activated, logistic
 
 #: Keeps layer normalization from dividing by zero.
 VARIANCE_FLOOR = 1e-8

@@ -10,7 +10,7 @@ from roundel.errors import UnsupportedError
 from roundel.ir import Array, DType, Tensor
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import TypeSignature
-from roundel.ops.core.fused_activation import Activation
+from roundel.ops.core.fused_activation import Activation, apply_activation
 from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import Support
 from roundel.ops.core.value import Value
@@ -21,7 +21,6 @@ from roundel.ops.recurrent.sequence import (
     RecurrentLayer,
     Sequential,
     activated,
-    apply_activation,
     logistic,
 )
 

@@ -32,10 +32,6 @@ def activated(x: Array, activation: Activation) -> Array:
     return np.tanh(x) if activation is Activation.TANH else np.clip(x, *float_bounds(activation))
 
 
-def apply_activation(x: Value, activation: Activation) -> Value:
-    return x if activation is Activation.NONE else x.apply(activation.name)
-
-
 def expect_activation(activation: Activation) -> None:
     if activation is Activation.SIGN_BIT:
         raise UnsupportedError(f"with a fused {activation.name}")

@@ -55,6 +55,11 @@ class ConcatBase(DataMovement):
     def sources(self) -> Sequence[Tensor]:
         return self.values
 
+    @property
+    def concat_axis(self) -> int:
+        """The axis of the output along which the inputs are joined."""
+        raise NotImplementedError
+
     def check(self) -> None:
         expect(self.values, "has no inputs")
         super().check()
@@ -77,7 +82,7 @@ class ConcatBase(DataMovement):
         ]
 
     def vmap(self, batch: Batch) -> BatchResults:
-        axis: int = self.concat_axis  # type: ignore[attr-defined]
+        axis = self.concat_axis
         if not self.values[0].rank or not self.node.options:
             return None
         values = [batch.operand(value, axis == 0).tensor for value in self.values]

@@ -115,13 +115,10 @@ class Pad(PadBase):
         self, g: Value, y: Value, x: Value, paddings: Value, value: Value | None = None
     ) -> Gradients:
         inner = g.slice([before for before, _ in self.pads], x.shape)
-        axes = range(x.rank)
-        return [
-            inner,
-            None,
-            value
-            and (g.sum(axes, keepdims=True) - inner.sum(axes, keepdims=True)).reshape(value.shape),
-        ]
+        if value is None:
+            return [inner, None, None]
+        whole, inside = (part.sum(range(x.rank), keepdims=True) for part in (g, inner))
+        return [inner, None, (whole - inside).reshape(value.shape)]
 
 
 @operator("PADV2", options="PadV2Options")

@@ -228,9 +228,7 @@ class StridedSlice(UnaryDataMovement):
     def count(self, cut: AxisSlice) -> Dim:
         """Returns how many entries are taken."""
         dim = self.x.shape[cut.axis]
-        if cut.becomes is None:
-            return 1
-        if self._takes_one_entry(cut):
+        if cut.becomes is None or self._takes_one_entry(cut):
             return 1
         start, stop = self.start(cut), dim if cut.step > 0 else -1
         if cut.end is not None:

@@ -198,7 +198,7 @@ class _StatisticsJob:
     ) -> None:
         self.probe, self.moments_job, self.histograms = probe, moments_job, histograms
         self.inputs = set(model.main.inputs)
-        graph = Graph((), (), tuple(node for graph in model.graphs for node in graph.nodes))
+        graph = Graph((), (), tuple(model.all_nodes))
         self.logits = {node.inputs[0] for node in graph.nodes if node.op == Softmax.name}
         self.scores = softmax_scores(graph)
         self.padded = {node.outputs[0] for node in graph.nodes if node.op == PadV2.name}
