@@ -11,7 +11,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from common.command import corpus_parser, finish, models_in
+from common.command import corpus_parser, finish, models_in, unmet
 from common.random_mobilenet import write_mobilenet
 
 import roundel
@@ -111,7 +111,7 @@ def row(timer: Path, model: Path, threads: list[int], seconds: float) -> list[st
         "memory": memory <= needed + 5 * MEGABYTE,
         "size": "int8" not in model.stem or size <= 1.3 * model_size + MEGABYTE,
     }
-    return [f"{model.stem} {goal}" for goal, is_met in goals.items() if not is_met]
+    return [f"{model.stem} {goal}" for goal in unmet(goals)]
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from common.command import finish
+from common.command import add_folder_option, finish
 from common.language_files import HUB_NAME
 
 import roundel
@@ -101,7 +101,7 @@ def decoding(path: Path, threads: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, nargs="?", help="a converted language model")
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
+    add_folder_option(parser)
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     path = arguments.model or arguments.folder / "language-q4_0.circle"

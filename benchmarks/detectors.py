@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
-from common.command import finish
+from common.command import add_folder_option, finish, unmet
 from shapes.models import SCENES, model_path
 
 import roundel
@@ -50,12 +50,12 @@ def row(path: Path, axis: int, scenes: Array) -> list[str]:
         f"| {slow:.1f} | {fast:.1f} | {slow / fast:.2f}× | {seconds:.0f} |"
     )
     goals = {"scores": scores.max() <= MAX_SCORE_ERROR, "speed": slow / fast >= MIN_RATIO}
-    return [f"{path.stem} {goal}" for goal, is_met in goals.items() if not is_met]
+    return [f"{path.stem} {goal}" for goal in unmet(goals)]
 
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
+    add_folder_option(parser)
     parser.add_argument("--peer-python", default=sys.executable, help="one that has PyTorch")
     arguments = parser.parse_args()
     paths = {

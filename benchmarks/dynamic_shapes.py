@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import numpy as np
-from common.command import finish
+from common.command import add_folder_option, finish, print_header, print_row
 from shapes.models import DYNAMIC, FIXED, model_path
 from shapes.processes import Figures, Trial, WorkerError
 from shapes.worker import kilobytes, relative_error
@@ -42,13 +42,8 @@ MAX_UNSHARED, INTERPRETER_MEGABYTES = 0.5, 30
 MAX_MEMORY_GROWTH = 1.1
 
 
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
 def header(*titles: str) -> None:
-    row("Model", *titles)
-    print(f"|---|{'--:|' * len(titles)}")
+    print_header(["Model"], titles)
 
 
 def megabytes(size_in_kilobytes: float) -> float:
@@ -76,7 +71,7 @@ class Benchmark:
                 with TemporaryDirectory() as scratch:
                     result = measure(Trial(path, Path(scratch), clock))
             except WorkerError:
-                row(name, "failed")
+                print_row(name, "failed")
                 self.missed.append(f"a result from {name}")
             else:
                 yield name, result
@@ -95,13 +90,13 @@ class Benchmark:
             cells = *(f"{ms:,.2f}" for ms in times), f"{ratios[-1]:.2f}×", f"{got['error']:.0e}"
             # Compiles are counted in the cache, so one that stores nothing hides them.
             compiles = got["compiled"] if got["cache"] else "not cached"
-            row(name, compiles, *cells)
+            print_row(name, compiles, *cells)
             self.expect(compiles == 0, f"one compile of {name}")
             self.expect(got["worst_extra"] < MAX_EXTRA_SECONDS, f"a new shape's cost for {name}")
             self.expect(ratios[-1] >= MIN_RATIO, f"{MIN_RATIO}× for {name}")
             self.expect(got["error"] <= MAX_ERROR, f"the same outputs from {name}")
         if len(ratios) > 1:
-            row("Geometric mean", *[""] * 5, f"{geometric_mean(ratios):.2f}×", "")
+            print_row("Geometric mean", *[""] * 5, f"{geometric_mean(ratios):.2f}×", "")
         if len(ratios) == len(DYNAMIC):
             self.expect(geometric_mean(ratios) >= MIN_MEAN_RATIO, f"a mean of {MIN_MEAN_RATIO}×")
 
@@ -133,7 +128,7 @@ class Benchmark:
             for name, got in self.each_model(names, self._starts):
                 results.append(got)
                 pairs = (f"{f['seconds']:.3f} | {megabytes(f['peak']):,.0f}" for f in got.values())
-                row(name, *pairs)
+                print_row(name, *pairs)
             if not results:
                 continue
             means = {
@@ -141,7 +136,7 @@ class Benchmark:
                 for kind, key in MAX_START_RATIOS
             }
             cells = (f"**{mean:.2f}**" for mean in means.values())
-            row(f"**Relative to onnxruntime, {group} shapes**", *cells, "", "")
+            print_row(f"**Relative to onnxruntime, {group} shapes**", *cells, "", "")
             for (kind, key), most in MAX_START_RATIOS.items():
                 if len(results) == len(names) and (group == "fixed" or kind == "cached"):
                     self.expect(means[kind, key] <= most, f"{kind} {key} of {most}×, {group}")
@@ -164,7 +159,7 @@ class Benchmark:
         many = f"{PROCESSES} processes"
         header("File, MB", "Roundel, one process", many, "onnxruntime, one process", many)
         for name, sizes in self.each_model(self.arguments.models or SHARED, totals):
-            row(name, *(f"{size:,.0f}" for size in sizes))
+            print_row(name, *(f"{size:,.0f}" for size in sizes))
             file, one, together, *_ = sizes
             unshared = (together - one) / (PROCESSES - 1) - INTERPRETER_MEGABYTES
             self.expect(unshared <= MAX_UNSHARED * file, f"one copy of the weights of {name}")
@@ -180,7 +175,9 @@ class Benchmark:
         for name, (largest, many) in self.each_model(DYNAMIC, largest_and_all):
             stopped = f" (stopped after {many['done']})" if many["done"] < MANY_SHAPES else ""
             memory = (f"{megabytes(got['resident']):,.0f}" for got in (largest, many))
-            row(name + stopped, *memory, *(f"{got['cache'] / 1e6:,.1f}" for got in (largest, many)))
+            print_row(
+                name + stopped, *memory, *(f"{got['cache'] / 1e6:,.1f}" for got in (largest, many))
+            )
             is_flat = many["resident"] <= MAX_MEMORY_GROWTH * largest["resident"]
             self.expect(is_flat, f"the largest shape's memory for {name}")
             self.expect(0 < many["cache"] <= largest["cache"], f"a constant cache for {name}")
@@ -191,7 +188,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--models", nargs="+", choices=(*DYNAMIC, *FIXED), metavar="NAME")
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
+    add_folder_option(parser)
     parser.add_argument("--peer-python", help="an interpreter that has PyTorch")
     parser.add_argument(
         "--cpu-time", action="store_true", help="count the process's CPU time, on a busy machine"

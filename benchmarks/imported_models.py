@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
-from common.command import finish
-from dynamic_shapes import MIN_RATIO, header, row
+from common.command import add_folder_option, finish, print_row, unmet
+from dynamic_shapes import MIN_RATIO, header
 from shapes.imported import MODELS, Imported
 from shapes.inputs import Inputs
 from shapes.worker import Run, cache_files, open_engine, relative_error
@@ -99,20 +99,20 @@ def measure(name: str, model: Imported, arguments: argparse.Namespace) -> list[s
     ratios, compiles = their_times / our_times, len(cache_files().keys() - at_opening.keys())
     times = (", ".join(f"{1e3 * t:,.1f}" for t in each) for each in (our_times, their_times))
     span = f"{ratios.min():.2f} to {ratios.max():.2f}×"
-    row(name, f"{opening:.1f}", compiles, *times, span, f"{error:.0e}")
+    print_row(name, f"{opening:.1f}", compiles, *times, span, f"{error:.0e}")
     goals = {
         f"one compile of {name}": compiles == 0,
         f"{MIN_RATIO}× for {name} at each size": ratios.min() >= MIN_RATIO,
         f"the same outputs from {name}": error <= model.tolerance,
     }
-    return [goal for goal, is_met in goals.items() if not is_met]
+    return unmet(goals)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, metavar="NAME")
     parser.add_argument("--without", nargs="+", choices=MODELS, default=(), metavar="NAME")
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
+    add_folder_option(parser)
     parser.add_argument("--peer-python", help="an interpreter that has PyTorch")
     parser.add_argument(
         "--cpu-time", action="store_true", help="count the process's CPU time, on a busy machine"

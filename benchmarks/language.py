@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 from common import wide_llama
-from common.command import finish
+from common.command import finish, print_row
 from common.language_files import HUB_NAME, Files
 from gguf import GGUFReader, dequantize
 from safetensors import safe_open
@@ -82,10 +82,6 @@ def table(headers: str) -> None:
     print(f"\n| {headers} |\n|---|{'--:|' * headers.count('|')}")
 
 
-def row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def megabytes(path: Path) -> float:
     return path.stat().st_size / 1e6
 
@@ -117,9 +113,9 @@ class Benchmark:
             error = np.abs(logits[0] - np.load(saved)).max()
         same = sum(map(operator.eq, reply["tokens"], expected))
         table("Float, beside transformers | Result")
-        row("Conversion, once downloaded", f"{seconds:.1f} s")
-        row(f"Largest difference of a logit, over {len(whole)} tokens", f"{error:.1e}")
-        row("Greedy tokens that are the same", f"{same} of {GREEDY_TOKENS}")
+        print_row("Conversion, once downloaded", f"{seconds:.1f} s")
+        print_row(f"Largest difference of a logit, over {len(whole)} tokens", f"{error:.1e}")
+        print_row("Greedy tokens that are the same", f"{same} of {GREEDY_TOKENS}")
         self.expect(seconds < MAX_CONVERSION_SECONDS, f"conversion in {MAX_CONVERSION_SECONDS} s")
         self.expect(error <= MAX_LOGIT_ERROR, f"logits within {MAX_LOGIT_ERROR}")
         self.expect(reply["prompt_tokens"] == prompt, "the same prompt tokens")
@@ -132,7 +128,7 @@ class Benchmark:
             ours, theirs = self._interleaved_rates([kind], peer)
             goals = MIN_PROMPT_RATIO, MIN_GENERATION_RATIO
             for phase, own, other, least in zip(Rates._fields, ours, theirs, goals, strict=True):
-                row(f"{kind}, {phase}", f"{own:,.0f}", f"{other:,.0f}", f"{own / other:.2f}×")
+                print_row(f"{kind}, {phase}", f"{own:,.0f}", f"{other:,.0f}", f"{own / other:.2f}×")
                 if kind.startswith(BLOCK_FORMATS):
                     self.expect(own / other >= least, f"{kind} {phase} {least}×")
 
@@ -141,7 +137,7 @@ class Benchmark:
         for kind in self._block_formats:
             ours = self.perplexity_of(kind)
             theirs = self.files.llama_perplexity(kind.partition("+")[0], self.arguments.windows)
-            row(kind, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}")
+            print_row(kind, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}")
             self.expect(ours <= theirs * MAX_PERPLEXITY_RATIO, f"{kind} perplexity within 1%")
 
     def memory(self) -> None:
@@ -158,7 +154,9 @@ class Benchmark:
                     peak, tokens = self._peak(path, code_cache)
                     whole, used = context * for_token / 1e6, tokens * for_token / 1e6
                     figures = peak, megabytes(path), whole, used, peak - megabytes(path) - used
-                    row(f"{kind}, {state} code cache", *(f"{figure:,.0f}" for figure in figures))
+                    print_row(
+                        f"{kind}, {state} code cache", *(f"{figure:,.0f}" for figure in figures)
+                    )
                     most = megabytes(path) + whole + MAX_EXTRA_MEGABYTES
                     self.expect(peak <= most, f"{kind} {state} in {most:,.0f} MB")
 
@@ -171,7 +169,9 @@ class Benchmark:
         def show(name: str, path: Path, perplexity: float, rates: Rates) -> None:
             size = megabytes(path)
             speeds = (f"{rate:,.0f}" for rate in rates)
-            row(name, f"{size * 8e6 / weights:.2f}", f"{size:.1f}", f"{perplexity:,.2f}", *speeds)
+            print_row(
+                name, f"{size * 8e6 / weights:.2f}", f"{size:.1f}", f"{perplexity:,.2f}", *speeds
+            )
 
         *ours, theirs = self._interleaved_rates(kinds, "q4_0")
         table("Format | Bits per weight | File, MB | Perplexity | Prompt/s | Generation/s")
@@ -207,7 +207,9 @@ class Benchmark:
             rates = zip(Rates._fields, *self._median_rates(turns), MIN_BCQ4_RATIOS, strict=True)
             for phase, coded, blocks, least in rates:
                 ratio = coded / blocks
-                row(f"{phase.title()}, {label}", f"{coded:,.0f}", f"{blocks:,.0f}", f"{ratio:.2f}×")
+                print_row(
+                    f"{phase.title()}, {label}", f"{coded:,.0f}", f"{blocks:,.0f}", f"{ratio:.2f}×"
+                )
                 self.expect(ratio >= least, f"bcq4 {phase} {least}× q4_0's on {label}")
 
     def gguf(self) -> None:
@@ -218,7 +220,7 @@ class Benchmark:
             ours = roundel.LanguageModel(path).perplexity(self.files.evaluation_text, limit=limit)
             theirs = self.files.llama_perplexity(kind, limit)
             figures = f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}"
-            row(kind.upper(), *figures, *self._rate_cells(path, self.files.windows[0].tokens))
+            print_row(kind.upper(), *figures, *self._rate_cells(path, self.files.windows[0].tokens))
             self.expect(abs(ours / theirs - 1) <= MAX_PERPLEXITY_RATIO - 1, f"{kind} within 1%")
 
     def gguf_types(self) -> None:
@@ -232,7 +234,7 @@ class Benchmark:
             expected = dequantize(stored.data[:64], stored.tensor_type)
             are_equal = np.array_equal(np.asarray(read.decoded.value), expected)
             cells = self._rate_cells(path, tokens)
-            row(stored.tensor_type.name, "yes" if are_equal else "no", *cells)
+            print_row(stored.tensor_type.name, "yes" if are_equal else "no", *cells)
             self.expect(are_equal, f"{kind} weights equal")
 
     def _rate_cells(self, path: Path, tokens: list[int]) -> list[str]:

@@ -23,7 +23,7 @@ def resident_kilobytes() -> float:
 
 
 def growth(act: Callable[[], object], count: int) -> float:
-    """Recalls the growth over `count` calls, after a warm-up that fills the allocators' pools."""
+    """Returns the growth over `count` calls, after a warm-up that fills the allocators' pools."""
     sizes = []
     for calls in (count // 10, count):
         for _ in range(calls):

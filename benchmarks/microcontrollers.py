@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from common.command import corpus_parser, finish, models_in
-from firmware.tables import print_header, print_row, verified
+from common.command import corpus_parser, finish, models_in, print_header, print_row
+from firmware.verification import verified
 
 M4, M55 = "cortex-m4", "cortex-m55"
 MODELS = ("ad01", "kws", "resnet8", "vww")

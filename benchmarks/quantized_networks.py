@@ -14,7 +14,7 @@ from time import process_time
 from typing import NamedTuple
 
 import numpy as np
-from common.command import corpus_parser, finish
+from common.command import add_folder_option, corpus_parser, finish, unmet
 from quantized.errors import relative_errors
 from quantized.rivals import RIVALS, Quantized, quantized_by
 from quantized.samples import Inputs, samples_for
@@ -95,12 +95,12 @@ def row(name: str, corpus: Path, folder: Path, seconds: float) -> list[str]:
         f"{name}'s error": errors[0] <= max(errors[1:].min() / 2, SMALL_ERROR),
         f"{name}'s speed": times[0] <= min(times[1:]),
     }
-    return [goal for goal, is_met in goals.items() if not is_met]
+    return unmet(goals)
 
 
 def main() -> None:
     parser = corpus_parser(__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
+    add_folder_option(parser)
     parser.add_argument("--models", nargs="+", choices=NETWORKS, default=NETWORKS)
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each network")
     arguments = parser.parse_args()

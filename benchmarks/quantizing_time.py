@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from common.command import finish
+from common.command import add_folder_option, finish
 from shapes.models import model_path
 
 MODELS = ("mobilenet_v3_large", "efficientnet_b0", "resnet50", "convnext_tiny", "deit_tiny")
@@ -53,7 +53,7 @@ def seconds(python: str, script: str, model: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, metavar="NAME")
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
+    add_folder_option(parser)
     parser.add_argument("--peer-python", required=True, help="an interpreter that has NNCF")
     arguments = parser.parse_args()
     print("| Model | Roundel, s | NNCF, s | Ratio |\n|---|--:|--:|--:|")

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from common.command import MISSED, corpus_parser, finish, models_in
+from common.command import MISSED, add_folder_option, corpus_parser, finish, models_in
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
@@ -112,7 +112,7 @@ def main() -> None:
     parser = corpus_parser(__doc__)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="sections of the page")
     parser.add_argument("--peer-python", help="an interpreter that has PyTorch and other peers")
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
+    add_folder_option(parser)
     arguments = parser.parse_args()
     models_in(arguments.corpus)
     known = commands(arguments.corpus, arguments.peer_python, arguments.folder)

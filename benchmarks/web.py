@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from common.command import corpus_parser, finish, models_in
+from common.command import add_folder_option, corpus_parser, finish, models_in
 from common.random_mobilenet import write_mobilenet
 
 import roundel
@@ -39,7 +39,7 @@ def peer_folder(folder: Path) -> Path:
 
 def main() -> None:
     parser = corpus_parser(__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for TFLite")
+    add_folder_option(parser)
     arguments = parser.parse_args()
     corpus, peer, missed = models_in(arguments.corpus), peer_folder(arguments.folder), []
     print("| Model | Roundel, ms | TFLite, ms | Ratio | Load to first result, ms | TFLite's, ms |")

@@ -16,7 +16,7 @@ from statistics import geometric_mean
 import numpy as np
 
 sys.path.extend(map(str, Path(__file__).parents[1:3]))
-from common.command import corpus_parser, finish, models_in
+from common.command import add_folder_option, corpus_parser, finish, models_in
 
 from arm.counts import InstructionRange, run_counted, total
 from arm.litert import A72, A76, A710, GOAL, run_litert
@@ -49,7 +49,7 @@ def share_of(mnemonics: tuple[str, ...], spans: Sequence[InstructionRange]) -> f
 def main() -> None:
     parser = corpus_parser(__doc__)
     parser.add_argument("kind", choices=MODELS)
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
+    add_folder_option(parser)
     arguments = parser.parse_args()
     models, missed, shares = models_in(arguments.corpus), [], []
     ratios: dict[str, list[float]] = {target: [] for target in CORES}

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 sys.path.extend(map(str, Path(__file__).parents[1:3]))
-from common.command import corpus_parser, finish, models_in
+from common.command import add_folder_option, corpus_parser, finish, models_in
 
 from arm.counts import run_counted, total
 from arm.litert import A76, GOAL, run_litert
@@ -31,7 +31,7 @@ MAX_ERROR = 0.05
 
 def main() -> None:
     parser = corpus_parser(__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
+    add_folder_option(parser)
     arguments = parser.parse_args()
     models, missed, gains, leads = models_in(arguments.corpus), [], [], []
     columns = "Instructions, thousands", "Gain over float32", "Lead over XNNPACK's float16"

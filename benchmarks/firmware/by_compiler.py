@@ -11,11 +11,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 sys.path.append(str(Path(__file__).parents[1]))
-from common.command import corpus_parser, finish, models_in
+from common.command import corpus_parser, finish, models_in, print_header, print_row
 
 import roundel
 from firmware.models import device_models
-from firmware.tables import print_header, print_row, verified
+from firmware.verification import verified
 
 #: For each target, its MLPerf models and the most instructions for each multiply-accumulate.
 GOALS = {

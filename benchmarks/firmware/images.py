@@ -14,10 +14,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 sys.path.extend(map(str, Path(__file__).parents[1:3]))
-from common.command import corpus_parser, finish, models_in
+from common.command import corpus_parser, finish, models_in, print_header, print_row
 
 import roundel
-from firmware.tables import print_header, print_row
 from roundel import reference
 from roundel.firmware.code import generate, target_named
 from roundel.firmware.verify.boards import BOARDS

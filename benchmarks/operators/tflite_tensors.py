@@ -7,10 +7,7 @@ import numpy as np
 from operators.catalog import Draw
 from operators.tflite_graphs import pixels, scaled, tflite_cases
 from roundel.ir import DType, Tensor
-
-
-def _ints(values: Any) -> np.ndarray:
-    return np.array(values, np.int32)
+from roundel.ops.core.value import int32s
 
 
 def _image(draw: Draw, s: Any, share: float = 1) -> Any:
@@ -38,7 +35,7 @@ def rearrange(draw: Draw, s: Any, op: str) -> Any:
     value = (
         [Tensor.constant("value", np.array(5, np.int8), x.quantization)] if op == "PADV2" else []
     )
-    return s.add(op, x, *map(_ints, vectors[op]), *value)
+    return s.add(op, x, *map(int32s, vectors[op]), *value)
 
 
 @tflite_cases("BATCH_TO_SPACE_ND DEPTH_TO_SPACE SPACE_TO_BATCH_ND SPACE_TO_DEPTH", steps=0)
@@ -50,7 +47,7 @@ def blocks(draw: Draw, s: Any, op: str) -> Any:
     }.get(op, [1, 2 * height, 2 * width, channels])
     if "DEPTH" in op:
         return s.add(op, s.operand(shape), block_size=2)
-    return s.add(op, s.operand(shape), _ints([2, 2]), np.zeros((2, 2), np.int32))
+    return s.add(op, s.operand(shape), int32s([2, 2]), np.zeros((2, 2), np.int32))
 
 
 @tflite_cases("CONCATENATION PACK SELECT SELECT_V2", steps=0)
@@ -72,7 +69,7 @@ def split(draw: Draw, s: Any, op: str) -> Any:
     outputs = [Tensor(name, x.dtype, (), x.quantization) for name in "ab"]
     if op == "UNPACK":
         return s.add_all(op, [x], outputs, num=2, axis=3)
-    inputs = [_ints(3), x] if op == "SPLIT" else [x, _ints([channels] * 2), _ints(3)]
+    inputs = [int32s(3), x] if op == "SPLIT" else [x, int32s([channels] * 2), int32s(3)]
     return s.add_all(op, inputs, outputs, num_splits=2)
 
 
@@ -93,7 +90,7 @@ def gather(draw: Draw, s: Any, op: str) -> Any:
 def update(draw: Draw, s: Any, op: str) -> Any:
     x = s.operand(draw.shape(3))
     row = s.given(s.random(x.dtype, [x.shape[0], 1, x.shape[2]]), x.quantization)
-    return s.add(op, x, row, s.given(_ints([0, 1, 0])))
+    return s.add(op, x, row, s.given(int32s([0, 1, 0])))
 
 
 @tflite_cases("MATRIX_DIAG MATRIX_SET_DIAG", "float32")
@@ -109,12 +106,12 @@ def diagonal(draw: Draw, s: Any, op: str) -> Any:
 def segments(draw: Draw, s: Any, op: str) -> Any:
     x = s.operand(draw.shape(2))
     count = x.shape[0] // 4 + 1
-    ids = _ints(draw.rng.permutation(x.shape[0]) % count)
+    ids = int32s(draw.rng.permutation(x.shape[0]) % count)
     if op == "SEGMENT_SUM":
         return s.add(op, x, np.sort(ids))
     if op == "SCATTER_ND":
-        return s.add(op, s.given(ids[:, None]), x, _ints([count, x.shape[1]]), dtype=x.dtype)
-    return s.add(op, x, s.given(ids), _ints(count))
+        return s.add(op, s.given(ids[:, None]), x, int32s([count, x.shape[1]]), dtype=x.dtype)
+    return s.add(op, x, s.given(ids), int32s(count))
 
 
 @tflite_cases("FILL ONE_HOT SPARSE_TO_DENSE", "float32")
@@ -122,12 +119,12 @@ def create(draw: Draw, s: Any, op: str) -> Any:
     rows, columns = draw.shape(2)
     value, zero = s.operand([]), np.array(0, np.float32)
     if op == "FILL":
-        return s.add(op, _ints([rows, columns]), value, dtype=s.dtype)
+        return s.add(op, int32s([rows, columns]), value, dtype=s.dtype)
     places = draw.integers(0, columns, rows, dtype=np.int32)
     if op == "ONE_HOT":
-        return s.add(op, s.given(places), _ints(columns), value, zero, axis=-1, dtype=s.dtype)
-    pairs = s.given(_ints(np.stack([np.arange(rows), places], 1)))
-    return s.add(op, pairs, _ints([rows, columns]), value, zero, dtype=s.dtype)
+        return s.add(op, s.given(places), int32s(columns), value, zero, axis=-1, dtype=s.dtype)
+    pairs = s.given(int32s(np.stack([np.arange(rows), places], 1)))
+    return s.add(op, pairs, int32s([rows, columns]), value, zero, dtype=s.dtype)
 
 
 @tflite_cases("BUCKETIZE HASHTABLE_LOOKUP UNIQUE WHERE", "int32", steps=0)
@@ -140,4 +137,4 @@ def search(draw: Draw, s: Any, op: str) -> Any:
     if op == "UNIQUE":
         return s.add_all(op, [x], [Tensor(name, x.dtype, ()) for name in ("values", "places")])
     outputs = [Tensor("values", DType.FLOAT32, ()), Tensor("hits", DType.UINT8, ())]
-    return s.add_all(op, [x, _ints(range(0, 1000, 2)), draw.normal(500, 8)], outputs)
+    return s.add_all(op, [x, int32s(range(0, 1000, 2)), draw.normal(500, 8)], outputs)

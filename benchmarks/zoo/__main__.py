@@ -14,7 +14,7 @@ from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from common.command import corpus_parser, finish
+from common.command import add_folder_option, corpus_parser, finish, unmet
 from quantized.errors import relative_errors
 
 import roundel
@@ -88,7 +88,7 @@ def row(workload: Workload, target: str, seconds: float) -> tuple[Race, Race, li
         f"{title}'s error": ours <= theirs or in_int8.fastest_peer == "LiteRT",
         f"{title} as fast in int8": in_int8.milliseconds[OURS] <= in_float.milliseconds[OURS],
     }
-    return in_float, in_int8, [goal for goal, is_met in goals.items() if not is_met]
+    return in_float, in_int8, unmet(goals)
 
 
 def summary(races: Sequence[Sequence[Race]], target: str) -> list[str]:
@@ -109,7 +109,7 @@ def summary(races: Sequence[Sequence[Race]], target: str) -> list[str]:
 
 def main() -> None:
     parser = corpus_parser(__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models")
+    add_folder_option(parser)
     parser.add_argument("--models", nargs="+", choices=NETWORKS, default=NETWORKS, metavar="NAME")
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each race")
     parser.add_argument("--avx2", action="store_true", help="hold every engine to AVX2")
