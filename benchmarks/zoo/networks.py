@@ -63,9 +63,8 @@ class Workload(NamedTuple):
         path = self.path.parent / "Roundel" / f"{self.name}.circle"
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
-            to = NETWORKS[self.name].to
-            ends = "float32" if to == "int8" else None
-            data = self.samples.calibration
+            data, to = self.samples.calibration, NETWORKS[self.name].to
+            ends = "float32"
             roundel.quantize(self.path, data, to, input_type=ends, output_type=ends).save(path)
         return path
 

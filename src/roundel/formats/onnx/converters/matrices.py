@@ -151,22 +151,23 @@ def determinant(node: OnnxNode, x: Value) -> Value:
     expect(x.rank >= 2, f"tensor {x.tensor} should have rank at least 2")
     *batch, rows, size = x.shape
     expect(not surely_differ(rows, size), f"tensor {x.tensor} should hold square matrices")
-    matrices = x.reshape([product(batch), size, size])
-    row = positions(node.builder, size).reshape([1, size, 1])
+    # The batch goes last, where it fills vectors even if the matrices are small.
+    matrices = x.reshape([product(batch), size, size]).transpose([1, 2, 0])
+    row = positions(node.builder, size).reshape([size, 1, 1])
 
     def eliminate(step: Value, state: Sequence[Value]) -> Iteration:
         matrix, result = state
-        sizes = where(row < step, -1.0, abs(matrix.take(step, 2)).expand_dims(2))
-        pivot_index = first_extreme("ARG_MAX", sizes, 1, DType.INT32).expand_dims(1)
+        sizes = where(row < step, -1.0, abs(matrix.take(step, 1)).expand_dims(1))
+        pivot_index = first_extreme("ARG_MAX", sizes, 0, DType.INT32).expand_dims(0)
         is_pivot = row.equal(pivot_index)
-        pivot_row = where(is_pivot, matrix, 0).sum(1, keepdims=True)
-        pivot = pivot_row.take(step, 2).expand_dims(2)
+        pivot_row = where(is_pivot, matrix, 0).sum(0, keepdims=True)
+        pivot = pivot_row.take(step, 1).expand_dims(1)
         # The rows up to this one are not read again, so half of the swap is enough.
-        matrix = where(is_pivot, matrix.take(step, 1).expand_dims(1), matrix)
-        factors = matrix.take(step, 2).expand_dims(2) / where(pivot.equal(0), 1, pivot)
+        matrix = where(is_pivot, matrix.take(step, 0).expand_dims(0), matrix)
+        factors = matrix.take(step, 1).expand_dims(1) / where(pivot.equal(0), 1, pivot)
         matrix = where(row > step, matrix - factors * pivot_row, 0)
         return Iteration([matrix, result * where(pivot_index.equal(step), pivot, -pivot)])
 
-    ones = fill(x.coerce(1), [product(batch), 1, 1])
+    ones = fill(x.coerce(1), [1, 1, product(batch)])
     (_, result), _ = repeat(eliminate, [matrices, ones], node.builder.dim_value(size))
     return result.reshape(batch)
