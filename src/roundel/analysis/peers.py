@@ -108,6 +108,9 @@ def openvino_run(path: Path, inputs: Sequence[Array], threads: int = 1) -> Run:
         model.reshape({number: list(array.shape) for number, array in enumerate(inputs)})
     # It would otherwise round floats to 16 bits where the CPU has such arithmetic.
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    if threads == 1:
+        # Pinning moves the calling thread at each run, which is slow on a busy machine.
+        settings["ENABLE_CPU_PINNING"] = False
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda *arrays: request.infer(arrays, share_inputs=True).to_tuple()
 
