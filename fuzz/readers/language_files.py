@@ -45,7 +45,8 @@ def _reply(model: roundel.Model) -> str:
 
 
 def _convert_and_reply(name: str) -> str:
-    return _reply(roundel.convert(Path.cwd() / name))
+    """An int8 KV cache would first be tried in compiled code, which is slow."""
+    return _reply(roundel.convert(Path.cwd() / name, kv_cache="float32"))
 
 
 def checkpoints(_thorough: bool) -> list[Seed]:

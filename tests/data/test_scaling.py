@@ -91,6 +91,8 @@ def test_metadata_that_cannot_be_trusted_is_refused():
     ((name, content),) = (model := described(colour_classifier(), [0], [1])).metadata
     with pytest.raises(ModelError, match="TFLITE_METADATA is damaged"):
         given("float32", None, 0, replace(model, metadata=((name, content[:40]),)))
+    with pytest.raises(ModelError, match="TFLITE_METADATA is damaged"):
+        given("float32", None, 0, described(colour_classifier(), [0, 0, 0], [1, 1]))
 
 
 @pytest.mark.parametrize(

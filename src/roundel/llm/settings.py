@@ -11,7 +11,8 @@ _LARGEST_NUMBER = 1e30
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < _LARGEST_NUMBER
+    """Whether it is above 0, and both it and its reciprocal are within the limit."""
+    return type(value) in (int, float) and 1 / _LARGEST_NUMBER < value < _LARGEST_NUMBER
 
 
 class JsonSettings:

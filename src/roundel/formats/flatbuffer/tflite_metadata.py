@@ -77,6 +77,8 @@ def _normalization(tensor: Table) -> Normalization | None:
             mean, deviation = _floats(options, 0), _floats(options, 1)
             if not mean or not all(map(isfinite, mean + deviation)) or min(deviation) <= 0:
                 raise ValueError
+            if len({len(mean), len(deviation)} - {1}) > 1:
+                raise ValueError
             return Normalization(mean, deviation)
     return None
 
