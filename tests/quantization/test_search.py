@@ -8,7 +8,6 @@ from roundel.api.model import ir_of
 from roundel.errors import OptionError
 from roundel.quantization.options import QuantizeOptions
 from roundel.quantization.pipeline import quantize
-from roundel.quantization.result import relative_error
 from roundel.quantization.scheme import Scheme
 from tests.support.quantizing import FRAGILE, fragile, normal, perceptron, random_layers
 from tests.support.sketch import F32, Sketch
@@ -22,7 +21,7 @@ def outcome(model=FRAGILE, to="int8", config=None, ends=None, **options):
 
 
 def error(found):
-    return relative_error(found.comparison.outputs[0])
+    return found.comparison.outputs[0].error
 
 
 def widened(found):
