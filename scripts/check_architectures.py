@@ -18,9 +18,9 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 import roundel
+from roundel.analysis.peers import onnxruntime_session
 from roundel.ir import Array
 
 #: Of each output's largest magnitude.
@@ -52,9 +52,7 @@ def relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
 
 
 def open_onnxruntime(path: Path) -> Run:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(path, options)
+    session = onnxruntime_session(path)
     return lambda inputs: session.run(None, {p.name: inputs[p.name] for p in session.get_inputs()})
 
 
