@@ -19,15 +19,15 @@ PEERS = {"onnxruntime": "onnxruntime", "OpenVINO": "openvino", "LiteRT": "litert
 class Network(NamedTuple):
     title: str
     is_transformer: bool = False
-    #: With none, `quantize` chooses: mostly int8 with a scale for each token, found at run time.
+    #: With none, `quantize` chooses a mix of types, as a network that plain int8 ruins needs.
     to: str | None = "int8"
 
 
 NETWORKS = {
     "mobilenet_v2_trained": Network("MobileNetV2"),
-    "mobilenet_v3_trained": Network("MobileNetV3-Large"),
+    "mobilenet_v3_trained": Network("MobileNetV3-Large", to=None),
     "mobilenet_v4_trained": Network("MobileNetV4-Conv-S"),
-    "efficientnet_b0_trained": Network("EfficientNet-B0"),
+    "efficientnet_b0_trained": Network("EfficientNet-B0", to=None),
     "shufflenet_v2_x1_0": Network("ShuffleNetV2"),
     "regnet_y_400mf": Network("RegNetY-400MF"),
     "resnet18_trained": Network("ResNet-18"),
