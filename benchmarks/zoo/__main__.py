@@ -25,8 +25,8 @@ from zoo.networks import NETWORKS, PEERS, Workload
 OURS = "Roundel"
 #: The least geometric mean and the least single ratio, in float and in int8.
 GOALS = {"host": ((1.35, 1.1), (1.75, 1.1)), "avx2": ((1.0, 1.0), (1.0, 1.0))}
-#: A peer that takes this many times the fastest one's time is timed only briefly.
-_OUT_OF_THE_RACE = 1.6
+#: Each engine runs for this long at a time, so that short models find their weights in the cache.
+_SLICE_SECONDS = 0.02
 _ERROR_SAMPLES = 8
 
 
@@ -48,18 +48,8 @@ class Race(NamedTuple):
 
 
 def race(engines: Mapping[str, Run], workload: Workload, seconds: float) -> Race:
-    def timed(runs: Mapping[str, Run], seconds: float) -> dict[str, float]:
-        latencies = time_interleaved(runs, workload.inputs, seconds, slice_seconds=0.02)
-        return {name: latency.median / 1e3 for name, latency in latencies.items()}
-
-    heats = Race(timed(engines, 0))
-    limit = _OUT_OF_THE_RACE * heats.milliseconds[heats.fastest_peer]
-    finalists = {
-        name: run
-        for name, run in engines.items()
-        if name == OURS or heats.milliseconds[name] < limit
-    }
-    return Race(heats.milliseconds | timed(finalists, seconds))
+    latencies = time_interleaved(engines, workload.inputs, seconds, slice_seconds=_SLICE_SECONDS)
+    return Race({name: latency.median / 1e3 for name, latency in latencies.items()})
 
 
 def hold_to_avx2() -> None:

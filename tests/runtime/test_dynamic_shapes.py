@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -226,3 +227,16 @@ def test_python_passes_an_unpickled_array_on_to_compiled_code():
     )
     inputs = pickle.loads(pickle.dumps([np.array(0, np.int32), floats(2, 3)]))
     np.testing.assert_array_equal(parts.run(inputs)[1], 4 * floats(2, 3))
+
+
+def test_large_outputs_are_aligned_writable_and_freed():
+    sketch = Sketch(dtype=DType.FLOAT32)
+    model, (x,) = sketch.case(sketch.add("NEG", sketch.operand([3, 11_000])))
+    session = roundel.Session(roundel.Model(model))
+    first, second = (session.run(each)[0] for each in (x, -x))
+    assert_agree([first, second], [-x, x])
+    assert first.ctypes.data % 64 == 0
+    assert first.flags.carray
+    memory = weakref.ref(first.base)
+    del first
+    assert memory() is None

@@ -55,7 +55,9 @@ class StateWord(IntEnum):
     COPIES_OUTPUTS = 9
     #: For the `large_output` handler, the number of the port that it is to return.
     LARGE_PORT = 10
-    PORTS = 11
+    #: Scratch for the shape of the array that an aligned output is a view of.
+    PADDED_LENGTH = 11
+    PORTS = 12
 
 
 class PortWord(IntEnum):

@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 
 from roundel.compiler.memory.allocation import aligned_bytes
-from roundel.compiler.program import Block, Manifest, TableLayout
+from roundel.compiler.program import ALIGNMENT, Block, Manifest, TableLayout
 from roundel.errors import RoundelError
 from roundel.ir import Array, Symbol
 from roundel.ir.guards import Guard
@@ -92,7 +92,9 @@ class _Memory:
         block = self._blocks[number]
         if block.size > 2 * size:
             return block[:size].copy()
-        fresh = self._blocks[number] = np.empty(block.size, np.uint8)
+        # Unlike new pages, memory that the allocator recycles costs no faults.
+        padded = np.empty(block.size + ALIGNMENT, np.uint8)
+        fresh = self._blocks[number] = padded[-padded.ctypes.data % ALIGNMENT :][: block.size]
         self._slots[number, Block.ADDRESS] = fresh.ctypes.data
         return block[:size]
 

@@ -3,18 +3,21 @@
 import sys
 from enum import IntEnum
 
-from roundel.compiler.program import HOST_FAILED
+from roundel.compiler.program import ALIGNMENT, HOST_FAILED
 from roundel.lang import I32, I64, INDEX, U8, Builder, Function, Index, Pointer, Value
 from roundel.runtime.cpython_builtin import BUILTIN, Handlers, PortWord, StateWord
 
 _OBJECT = U8.pointer
-_CONTIGUOUS_AND_ALIGNED = 0x101
+_CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
 #: Winning the GIL back can take longer than a smaller program does.
 _RELEASE_GIL_FROM_WORK = 20_000_000
 #: Whether this build of CPython can run without the GIL. Before 3.14, Windows has no `abiflags`.
 _FREE_THREADED = "t" in getattr(sys, "abiflags", "") or "free-threading" in sys.version
 #: From this size on, copying an output takes longer than a call to Python.
 _LARGE_OUTPUT_BYTES = 1 << 19
+#: NumPy aligns to 16 bytes, so a vector's store would straddle two cache lines. From this size on
+#: that costs more than making the output an aligned view of a longer array.
+_ALIGNED_FROM_ELEMENTS = 1 << 15
 
 
 class _Array(IntEnum):
@@ -27,6 +30,7 @@ class _Array(IntEnum):
     DATA = 0
     RANK = 1
     SHAPE = 2
+    BASE = 4
     DTYPE = 5
     FLAGS = 6
 
@@ -181,20 +185,48 @@ class _BuiltinCode:
 
     def _new_output(self, number: Index, results: Value) -> Pointer:
         """Puts a new array into the results, and returns where the address of its data is."""
+        builder, dims = self.builder, self._dims(number)
+        rank = self._port(number, PortWord.RANK).load()
+        elements = builder.variable(builder.constant(I64, 1))
+        with builder.loop(0, rank.to(INDEX)) as axis:
+            elements.value *= (dims + axis).load()
+        array = builder.variable(self.null)
+        with builder.when(elements.value < _ALIGNED_FROM_ELEMENTS):
+            array.value = self._new_array(number, rank, dims)
+        with builder.otherwise():
+            length = self.state + StateWord.PADDED_LENGTH
+            length.store(elements.value + ALIGNMENT)
+            padded = self._new_array(number, builder.constant(I64, 1), length)
+            self._give_up_if(padded.equals(self.null), results)
+            start = _field(padded, _Array.DATA)
+            data = Pointer(_object_at(start)) + (-start.load() & (ALIGNMENT - 1))
+            array.value = self._new_array(number, rank, dims, data.value)
+            with builder.when(array.value.equals(self.null)):
+                builder.call_void("Py_DecRef", padded)
+            with builder.otherwise():
+                _field(array.value, _Array.BASE).to(_OBJECT).store(padded)
+        self._put_output(number, array.value, results)
+        return _field(array.value, _Array.DATA)
+
+    def _new_array(
+        self, number: Index, rank: Value, dims: Pointer, data: Value | None = None
+    ) -> Value:
+        """Returns an array of a port's type, or null. Without `data` it has memory of its own."""
         builder, null = self.builder, self.null
         dtype = _object_at(self._port(number, PortWord.DTYPE))
         builder.call_void("Py_IncRef", dtype)
-        array = builder.call_through(
+        return builder.call_through(
             _object_at(self.state + StateWord.NEW_ARRAY),
             _OBJECT,
             _object_at(self.state + StateWord.ARRAY_TYPE),
             dtype,
-            self._port(number, PortWord.RANK).load().to(I32),
-            self._dims(number).value,
-            *(null, null, builder.constant(I32, 0), null),  # No strides, data, flags or parent.
+            rank.to(I32),
+            dims.value,
+            null,  # No strides.
+            null if data is None else data,
+            builder.constant(I32, 0 if data is None else _WRITEABLE),
+            null,  # No parent.
         )
-        self._put_output(number, array, results)
-        return _field(array, _Array.DATA)
 
     def _put_output(self, number: Index, array: Value, results: Value) -> None:
         self._give_up_if(array.equals(self.null), results)
