@@ -189,13 +189,19 @@ def _by_pixel_shuffle(
     picked = filters.reshape([inputs * outputs, prod(taps)]).take(x.builder.value(int32s(picks)), 1)
     weights = picked.reshape([groups, depth, outputs * phases, prod(steps)]).moveaxis(1, 2)
     channels = groups * outputs
-    y = convolve(
-        x,
-        weights.reshape([channels * phases, depth, *steps]),
-        bias and bias.expand_dims(1).broadcast_to([channels, phases]).ravel(),
-        Window(list(map(WindowAxis, steps)), [(count - 1, count - 1) for count in steps]),
-    )
-    batch, _, *lengths = y.shape
+    if depth == outputs == prod(steps) == 1:
+        # Each output is then one input times one weight, which needs no change of layout.
+        ones = [1] * len(strides)
+        y = x.expand_dims(2) * weights.reshape([channels, phases, *ones])
+        y = y + bias.reshape([channels, 1, *ones]) if bias else y
+    else:
+        y = convolve(
+            x,
+            weights.reshape([channels * phases, depth, *steps]),
+            bias and bias.expand_dims(1).broadcast_to([channels, phases]).ravel(),
+            Window(list(map(WindowAxis, steps)), [(count - 1, count - 1) for count in steps]),
+        )
+    batch, lengths = y.shape[0], y.shape[-len(strides) :]
     order = [axis for n in range(2, x.rank) for axis in (n + len(strides), n)]
     shuffled = y.reshape([batch, channels, *strides, *lengths]).transpose([0, 1, *order])
     sizes = [length * stride for length, stride in zip(lengths, strides, strict=True)]
