@@ -22,7 +22,7 @@ from roundel.analysis.bench import cpu_name, time_interleaved
 from roundel.analysis.peers import Run
 from zoo.networks import NETWORKS, PEERS, Workload
 
-OURS = "Roundel"
+OURS, OURS_IN_FLOAT = "Roundel", "Roundel in float"
 #: The least geometric mean and the least single ratio, in float and in int8.
 GOALS = {"host": ((1.35, 1.1), (1.75, 1.1)), "avx2": ((1.0, 1.0), (1.0, 1.0))}
 #: Each engine runs for this long at a time, so that short models find their weights in the cache.
@@ -35,7 +35,7 @@ class Race(NamedTuple):
 
     @property
     def fastest_peer(self) -> str:
-        return min(self.milliseconds.keys() - {OURS}, key=self.milliseconds.__getitem__)
+        return min(self.milliseconds.keys() & PEERS.keys(), key=self.milliseconds.__getitem__)
 
     @property
     def ratio(self) -> float:
@@ -67,16 +67,17 @@ def row(workload: Workload, target: str, seconds: float) -> tuple[Race, Race, li
     in_float = race({OURS: exact, **workload.float_peers()}, workload, seconds)
     quantized = roundel.Session(workload.quantized_path(), target=target).run
     engines: dict[str, Run] = {OURS: quantized, **workload.int8_peers()}
-    in_int8 = race(engines, workload, seconds)
+    in_int8 = race(engines | {OURS_IN_FLOAT: exact}, workload, seconds)
     compared = [quantized, engines[in_int8.fastest_peer]]
     ours, theirs = relative_errors(compared, exact, workload.samples.held_out[:_ERROR_SAMPLES])
     title = NETWORKS[workload.name].title
     cells = [title, *in_float.cells(), *in_int8.cells(), f"{ours:.1%} / {theirs:.1%}"]
     print(f"| {' | '.join(cells)} |", flush=True)
+    times = in_int8.milliseconds
     goals = {
         # LiteRT runs Roundel's own file, so the two differ only by chance.
         f"{title}'s error": ours <= theirs or in_int8.fastest_peer == "LiteRT",
-        f"{title} as fast in int8": in_int8.milliseconds[OURS] <= in_float.milliseconds[OURS],
+        f"{title} as fast in int8": times[OURS] <= times[OURS_IN_FLOAT],
     }
     return in_float, in_int8, unmet(goals)
 
