@@ -28,6 +28,8 @@ GOALS = {"host": ((1.35, 1.1), (1.75, 1.1)), "avx2": ((1.0, 1.0), (1.0, 1.0))}
 #: Each engine runs for this long at a time, so that short models find their weights in the cache.
 _SLICE_SECONDS = 0.02
 _ERROR_SAMPLES = 8
+#: How far floats may be from onnxruntime's, as a share of the largest.
+_TOLERANCE = 1e-4
 
 
 class Race(NamedTuple):
@@ -64,7 +66,9 @@ def hold_to_avx2() -> None:
 def row(workload: Workload, target: str, seconds: float) -> tuple[Race, Race, list[str]]:
     """Prints a network's row. Returns its races in float and in int8, and what else it misses."""
     exact = roundel.Session(workload.path, target=target).run
-    in_float = race({OURS: exact, **workload.float_peers()}, workload, seconds)
+    peers = workload.float_peers()
+    in_float = race({OURS: exact, **peers}, workload, seconds)
+    found, expected = (run(*workload.inputs)[0] for run in (exact, peers["onnxruntime"]))
     quantized = roundel.Session(workload.quantized_path(), target=target).run
     engines: dict[str, Run] = {OURS: quantized, **workload.int8_peers()}
     in_int8 = race(engines | {OURS_IN_FLOAT: exact}, workload, seconds)
@@ -75,6 +79,7 @@ def row(workload: Workload, target: str, seconds: float) -> tuple[Race, Race, li
     print(f"| {' | '.join(cells)} |", flush=True)
     times = in_int8.milliseconds
     goals = {
+        f"{title}'s floats": abs(found - expected).max() <= _TOLERANCE * abs(expected).max(),
         # LiteRT runs Roundel's own file, so the two differ only by chance.
         f"{title}'s error": ours <= theirs or in_int8.fastest_peer == "LiteRT",
         f"{title} as fast in int8": times[OURS] <= times[OURS_IN_FLOAT],

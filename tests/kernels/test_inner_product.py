@@ -99,3 +99,13 @@ def test_a_deep_product_is_summed_in_blocks_before_its_epilogue():
     model, inputs = sketch.case(sketch.add("ADD", y, sketch.operand(y.shape)))
     assert len(compile_declared(link(model), TARGETS["avx2"]).kernels) == 3
     assert_native_agrees(model, inputs, [PAIRED, HOST_TARGETS[-2]])
+
+
+def test_tiles_that_winograd_recomputes_agree():
+    sketch = Sketch(dtype=F32)
+    model, (x,) = sketch.case(
+        sketch.weighted("CONV_2D", sketch.operand([1, 20, 20, 64]), [64, 3, 3, 64])
+    )
+    x[0, 7, 9] *= 1e5
+    (got,), (expected,) = Session(model, target=PAIRED).run(x), interpret(model, [x])
+    assert_agree(list(got.reshape(-1, 64)), list(expected.reshape(-1, 64)))

@@ -42,8 +42,7 @@ class TiedProjection(FusedOp):
         if not self._actions:
             store = partial(Epilogue.of, context.view(self.layer.output))
             # The lookups need the weights as they are, and Winograd's inner product scales them.
-            isa = replace(context.target.isa, has_separate_adders=False)
-            plain = replace(context, target=replace(context.target, isa=isa), epilogue=store)
+            plain = replace(context, target=context.target.with_plain_sums(), epilogue=store)
             self._actions = lower_operator(self.layer, plain)
         return self._actions
 

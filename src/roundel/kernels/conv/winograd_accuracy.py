@@ -203,7 +203,7 @@ class DirectTiles(Kernel):
         patch = View.scratch(DType.FLOAT32, (1, side + 2, side + 2, depth))
         sums = View.scratch(DType.FLOAT32, (1, side, side, channels))
         (convolution,) = conv_gemm(
-            target.with_options(threads=1),
+            target.with_options(threads=1).with_plain_sums(),
             Window(patch, (side, side), WindowAxis(3), WindowAxis(3)),
             GemmOperands(weights),
             lambda expression: Epilogue(sums, expression),

@@ -76,7 +76,13 @@ def conv_gemm(
     is the rows per call, if there are only a few. A `small` kernel is compact but slow, for a
     fallback that rarely runs.
     """
-    whole = Product(window, operands, make_epilogue)
+
+    def broadcast(expression: Expression) -> Epilogue:
+        """A plan may add scales for each channel, which a caller with no bias does not expect."""
+        epilogue = make_epilogue(expression)
+        return Epilogue.of(epilogue.output, epilogue.expression)
+
+    whole = Product(window, operands, broadcast)
     blocks = [whole] if small else k_blocks(target, whole)
     return [kernel for block in blocks for kernel in _plan(target, block, band, small=small)]
 

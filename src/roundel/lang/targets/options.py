@@ -43,5 +43,9 @@ class Target:
     def with_options(self, **changes: Any) -> "Target":
         return Target(self.isa, replace(self.options, **changes))
 
+    def with_plain_sums(self) -> "Target":
+        """Returns the target for a float product that must not use Winograd's inner product."""
+        return Target(replace(self.isa, has_separate_adders=False), self.options)
+
     def with_strict_floats(self, strict: bool) -> "Target":
         return self.with_options(strict=True, bfloat16=False, float16=False) if strict else self
