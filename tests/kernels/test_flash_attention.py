@@ -80,6 +80,21 @@ def test_rows_that_are_masked_whole_are_zero_if_the_model_says_so():
     assert_agree([result], interpret(model, inputs), tolerance=INT8_TOLERANCE)
 
 
+def test_no_key_is_skipped_where_a_padding_mask_comes_before_the_causal_one():
+    s = Sketch(dtype=F32)
+    q, k, v = (s.input(F32, [length, 4]) for length in (QUERIES, KEYS, KEYS))
+    scores = s.add("BATCH_MATMUL", q, k, adjoint_rhs=True)
+    for shape in [KEYS], [QUERIES, KEYS]:
+        scores = s.add("ADD", scores, s.input(F32, shape))
+    model = s.model(s.add("BATCH_MATMUL", s.add("SOFTMAX", scores), v))
+    # The first two queries see only padding, so their weight goes to later keys.
+    padding = np.float32([-np.inf, -np.inf, 0, 0, 0])
+    causal = np.where(np.tri(5), np.float32(0), np.finfo(np.float32).min)
+    inputs = [*(s.random(F32, [5, 4]) for _ in range(3)), padding, causal]
+    session = Session(model, target="portable")
+    assert_agree(session.run(*inputs), interpret(model, inputs))
+
+
 def test_int8_keeps_a_long_tail_of_small_probabilities_and_ignores_the_keys_mean():
     q, k, v, mask = inputs_for(40, 1500)
     mask[:] = 0

@@ -239,6 +239,11 @@ def _additive_mask(op: FusedAttention, context: LoweringContext) -> View | None:
     matrix = op.first.output.shape[-2:]
     if not isinstance(last, Add) or activation_of(last) or is_static(matrix[:1]):
         return None
+    # If an earlier mask hides all the keys that this one shows, its hidden keys get weight.
+    inner = {step.output for step in (op.first, *op.scoring)}
+    earlier = [t for step in op.scoring[:-1] for t in step.node.operands if t not in inner]
+    if any(tensor.shape[-1:] not in ((), (1,)) for tensor in earlier):
+        return None
     scores = (op.scoring[-2] if len(op.scoring) > 1 else op.first).output
     mask = last.b if last.a is scores else last.a
     return context.view(mask) if mask is not scores and mask.shape[-2:] == matrix else None
