@@ -73,14 +73,13 @@ def test_softmax_of_few_classes_at_many_places(dtype, classes):
 @pytest.mark.parametrize(
     ("dtype", "classes", "scale"), [(I8, 16, 0.03), (DType.UINT8, 83, 0.2), (I8, 4095, 1e-4)]
 )
-def test_softmax_of_bytes_in_bands_of_rows(dtype, classes, scale):
-    sketch = Sketch(dtype=dtype)
-    x, output = (
-        sketch.operand([21, classes], scale=scale),
-        Quantization.of(1 / 256, dtype.limits[0]),
-    )
-    case = sketch.case(sketch.add("SOFTMAX", x, quantization=output))
-    assert kernels_of(case.model) == {"BandedByteSoftmax"}
+@pytest.mark.parametrize("op", ["SOFTMAX", "LOG_SOFTMAX"])
+def test_softmax_of_bytes_in_bands_of_rows(op, dtype, classes, scale):
+    sketch, (low, high) = Sketch(dtype=dtype), dtype.limits
+    x = sketch.operand([21, classes], scale=scale)
+    output = Quantization.of(1 / 256, low) if op == "SOFTMAX" else Quantization.of(1 / 16, high)
+    case = sketch.case(sketch.add(op, x, quantization=output))
+    assert kernels_of(case.model) == {f"BandedByte{op.title().replace('_', '')}"}
     assert_native_agrees(*case, HOST_TARGETS[-2:-1] + BEST)
 
 

@@ -13,7 +13,11 @@ from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.map import Map
 from roundel.kernels.reductions import quantized_softmax as quantized
-from roundel.kernels.reductions.banded_softmax import BandedByteSoftmax
+from roundel.kernels.reductions.banded_softmax import (
+    BandedByteLogSoftmax,
+    BandedByteSoftmax,
+    suits_bands,
+)
 from roundel.kernels.reductions.fold import ReduceOp, Reducer
 from roundel.kernels.reductions.narrow_softmax import (
     NarrowByteSoftmax,
@@ -67,7 +71,7 @@ def softmax(op: Softmax, context: LoweringContext) -> list[Kernel]:
         return [quantized.RealSoftmax(x, epilogue, tables)]
     if is_narrow(x, context.target):
         return [NarrowByteSoftmax(x, epilogue, tables)]
-    if BandedByteSoftmax.suits(x, context.target):
+    if suits_bands(x, context.target):
         return [BandedByteSoftmax.of(context.target.isa, x, epilogue, op.exponentials())]
     return [quantized.ByteSoftmax(x, epilogue, tables, View.scratch(DType.INT32, (1, x.shape[1])))]
 
@@ -86,7 +90,11 @@ def _except_at_zero(_: Isa, gap: Value, weight: Value) -> Value:
 def log_softmax(op: LogSoftmax, context: LoweringContext) -> list[Kernel]:
     (x, output), target = _matrices(op, context), context.target
     if op.x.dtype is not DType.FLOAT32:
-        common = x, _epilogue(op, output), _table(op.exponentials())
+        epilogue = _epilogue(op, output)
+        if op.has_tflite_scale and suits_bands(x, target):
+            tables = op.exponentials(), op.exponents()
+            return [BandedByteLogSoftmax.of(target.isa, x, epilogue, *tables)]
+        common = x, epilogue, _table(op.exponentials())
         if op.has_tflite_scale:
             exponents = _table(op.exponents())
             if not target.has_fast_vectors:
