@@ -266,3 +266,18 @@ def test_random_loops_overwrite_nothing_that_is_still_needed(seed):
     outputs, _ = compute(sketch, *results, earlier[-1])
     main = sketch.graph(*dict.fromkeys([*outputs, results[0]]))
     assert_native_agrees(Model((main, *inner.graphs[1:])), arrays, ["host"])
+
+
+@pytest.mark.parametrize(
+    ("step", "is_unrolled"),
+    [("Abs(row)", True), ("RandomUniformLike<low=2.0, high=2.0>(row)", False)],
+    ids=["pure", "random"],
+)
+def test_a_few_pure_steps_with_large_rows_are_unrolled(step, is_unrolled, tmp_path, rng):
+    text = f"""g (float[3, 5000] x, float[5000] v0) => (float[5000] last, float[3, 5000] all) {{
+        last, all = Scan<num_scan_inputs=1, scan_output_directions=[1],
+          body = b (float[5000] v, float[5000] row) => (float[5000] next, float[5000] seen) {{
+            term = {step}  next = Add(v, term)  seen = Neg(next) }}>(v0, x) }}"""
+    path = write_onnx(tmp_path / "m.onnx", text)
+    model = assert_imports(path, [floats(rng, 3, 5000), floats(rng, 5000)])
+    assert ("WHILE" not in operators(model)) == is_unrolled

@@ -16,15 +16,19 @@ from roundel.formats.onnx.builder import OnnxBuilder
 from roundel.formats.onnx.values import builder_of, producer_of, symbolic_elements
 from roundel.ir import Dim, DType, Graph, Node, Tensor
 from roundel.ir.analysis import live_nodes
-from roundel.ops import make_node
+from roundel.ir.dims import is_static, size_hint
+from roundel.ops import OPERATORS, make_node
 from roundel.ops.core.checks import expect
 from roundel.ops.core.declaration import InferredShape
 from roundel.ops.core.shape_values import is_shape_like
 from roundel.ops.core.shapes import common_dims
-from roundel.ops.core.value import Value, int32s
+from roundel.ops.core.value import Value, int32s, stack
 
 #: The rows that a scan output starts with, if the loop's length is not known before it runs.
 _FIRST_CAPACITY = 16
+#: A loop copies each row of a scan output, which an unrolled one computes in its place. That is
+#: worth so many nodes in all, if a row has so many elements.
+_MAX_UNROLLED_NODES, _MIN_UNROLLED_ROW = 64, 4096
 
 
 class RanksDifferError(UnsupportedError):
@@ -171,14 +175,20 @@ def repeat(
             ]
             has_converged = shapes == relaxed
             for value in step.scan_outputs if has_converged else ():
-                stack, updated = _stacked(value, index, None if condition else trip_count)
-                carried.append(stack)
-                after.append(updated)
+                before_row, after_row = _stacked(value, index, None if condition else trip_count)
+                carried.append(before_row)
+                after.append(after_row)
             # Once nothing else needs the index, it can be incremented in place.
             body = _Body.of(nodes, [index + 1, *after[1:]])
         if has_converged:
             break
         shapes = list(relaxed)
+    if (
+        condition is None
+        and isinstance(trip_count, int)
+        and _is_worth_unrolling(body, step, trip_count)
+    ):
+        return unroll(builder, iterate, state, trip_count)
     rows: Dim = _FIRST_CAPACITY // 2 if condition or trip_count is None else trip_count
     first_stack = len(initial)
     initial += [fill(value.coerce(0), [rows, *value.shape]) for value in step.scan_outputs]
@@ -190,13 +200,38 @@ def repeat(
     return results[2:first_stack], results[first_stack:]
 
 
+def _is_worth_unrolling(body: _Body, step: Iteration, steps: int) -> bool:
+    """Checks for a few short iterations that stack large rows, and are pure and static."""
+    if not 0 < steps * len(body.nodes) <= _MAX_UNROLLED_NODES:
+        return False
+    kinds = [OPERATORS.get(node.kind) for node in body.nodes]
+    is_pure = all(kind and not (kind.state_inputs or kind.subgraph_options) for kind in kinds)
+    is_fixed = all(is_static(t.shape) for node in body.nodes for t in node.outputs)
+    rows = (size_hint(value.tensor.size) for value in step.scan_outputs)
+    return is_pure and is_fixed and any(size >= _MIN_UNROLLED_ROW for size in rows)
+
+
+def unroll(
+    builder: OnnxBuilder,
+    iterate: Callable[[Value, Sequence[Value]], Iteration],
+    state: Sequence[Value],
+    steps: int,
+) -> tuple[list[Value], list[Value]]:
+    """Does what `repeat` does, by adding the nodes of each of one or more iterations."""
+    rows = []
+    for index in range(steps):
+        state, scan_outputs, _ = iterate(builder.value(index, DType.INT32), state)
+        rows.append(scan_outputs)
+    return list(state), [stack(values, 0) for values in zip(*rows, strict=True)]
+
+
 def _stacked(value: Value, index: Value, rows: Dim | None) -> tuple[Value, Value]:
     """Returns a stack before and after an iteration."""
-    stack = _placeholder(builder_of(value), value.dtype, [rows, *value.shape])
+    before = _placeholder(builder_of(value), value.dtype, [rows, *value.shape])
     if rows == 0:
-        return stack, stack
+        return before, before
     corner = index * int32s([1, *[0] * value.rank])
-    return stack, stack.apply("DYNAMIC_UPDATE_SLICE", value.expand_dims(0), corner)
+    return before, before.apply("DYNAMIC_UPDATE_SLICE", value.expand_dims(0), corner)
 
 
 def _add_growing_while(
@@ -215,12 +250,12 @@ def _add_growing_while(
     builder = builder_of(count)
     with builder.nested() as nodes:
         outer = [_placeholder(builder, v.dtype, s) for v, s in zip(initial, shapes, strict=True)]
-        doubled = [concat([stack, stack], 0) for stack in outer[first_stack:]]
+        doubled = [concat([rows, rows], 0) for rows in outer[first_stack:]]
         limit = count.minimum(doubled[0].runtime_shape().take(0))
         filled = _add_while(body, carried, [*outer[:first_stack], *doubled], shapes, limit)
         outer_body = _Body.of(nodes, filled)
     results = _add_while(outer_body, outer, initial, shapes, count)
-    stacks = [_first_rows(stack, results[0]) for stack in results[first_stack:]]
+    stacks = [_first_rows(rows, results[0]) for rows in results[first_stack:]]
     return [*results[:first_stack], *stacks]
 
 

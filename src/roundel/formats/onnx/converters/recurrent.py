@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from roundel.errors import UnsupportedError
 from roundel.formats.onnx.arrays import fill, reshape_exactly
-from roundel.formats.onnx.control.subgraphs import Iteration, repeat
+from roundel.formats.onnx.control.subgraphs import Iteration, repeat, unroll
 from roundel.formats.onnx.converters.matrices import dense
 from roundel.formats.onnx.registry import CONVERTERS, OnnxNode, converts
 from roundel.formats.onnx.values import static_dim
@@ -193,9 +193,5 @@ def _scan(
         return outputs, final
     if not isinstance(x.shape[0], int) or not 0 < x.shape[0] <= _MAX_UNROLLED_STEPS:
         raise UnsupportedError(f"unrolled, unless it has 1 to {_MAX_UNROLLED_STEPS} fixed steps")
-    scan_outputs: list[Value] = []
-    for index in range(x.shape[0]):
-        step = iterate(count.coerce(index), state)
-        state = list(step.state)
-        scan_outputs += step.scan_outputs
-    return stack(scan_outputs, 0), state
+    final, (outputs,) = unroll(cell.node.builder, iterate, state, x.shape[0])
+    return outputs, final
