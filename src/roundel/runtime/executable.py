@@ -7,8 +7,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from roundel.compiler.memory.allocation import aligned_bytes
-from roundel.compiler.program import ALIGNMENT, Block, Manifest, TableLayout
+from roundel.compiler.memory.allocation import aligned_bytes, recycled_bytes
+from roundel.compiler.program import Block, Manifest, TableLayout
 from roundel.errors import RoundelError
 from roundel.ir import Array, Symbol
 from roundel.ir.guards import Guard
@@ -72,6 +72,8 @@ class _Memory:
         slots = table[manifest.host_slot + 1 :][: len(Block) * manifest.block_count]
         self._slots = slots.reshape(-1, len(Block))
         self._blocks: dict[int, Array] = {}
+        #: The size of each block that became an output, and has yet to be replaced.
+        self._given_away: dict[int, int] = {}
         table[manifest.host_slot] = id(self)
 
     def __call__(self) -> None:
@@ -83,19 +85,23 @@ class _Memory:
             if self._blocks.pop(number, None) is not None:
                 # A block that has grown will likely grow again, and untouched pages cost nothing.
                 size += size // 2
-            block = self._blocks[number] = aligned_bytes(size)
+            if (last_size := self._given_away.pop(number, 0)) >= size:
+                size, block = last_size, recycled_bytes(last_size)
+            else:
+                block = aligned_bytes(size)
+            self._blocks[number] = block
             slots[Block.ADDRESS], slots[Block.CAPACITY] = block.ctypes.data, size
 
     def take(self, address: int, size: int) -> Array:
-        """Returns the first bytes of an output's block, and gives the program another block."""
+        """Returns the first bytes of an output's block, which the program then no longer has."""
         number = self._slots[:, Block.ADDRESS].tolist().index(address)
         block = self._blocks[number]
         if block.size > 2 * size:
             return block[:size].copy()
-        # Unlike new pages, memory that the allocator recycles costs no faults.
-        padded = np.empty(block.size + ALIGNMENT, np.uint8)
-        fresh = self._blocks[number] = padded[-padded.ctypes.data % ALIGNMENT :][: block.size]
-        self._slots[number, Block.ADDRESS] = fresh.ctypes.data
+        # Only the next run asks for another block. If the caller has dropped this one by then, it
+        # gets the same memory, which is still cached.
+        self._given_away[number] = self._blocks.pop(number).size
+        self._slots[number] = 0
         return block[:size]
 
 
