@@ -95,7 +95,7 @@ def test_pixels_in_a_table_need_a_scale():
         ('1,"1,234",3\n', "holds '1,234', which is not a plain number"),
         ("0,1,2\n4,5,6\n", "may be a header or a sample"),
         ("1,2\n3,4\n", "2 rows of 2 numbers, but input"),
-        ("a,b,c,label\n1,2,3,dog\n1,2,3,Dog\n", "are 'Dog' and 'dog' one class"),
+        ("a,b,c,label\n1,2,3,dog\n1,2,3,Dog\n", r"'Dog' and 'dog' one class\? Their"),
         (CLEAN.replace("\n", "\nm,m,s,\n", 1), "line 2, column 'a' holds 'm'"),
         (CLEAN + "1,2,3,?\n", "some of its labels are numbers, but one is '.'"),
     ],

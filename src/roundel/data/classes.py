@@ -141,8 +141,8 @@ def _expect_distinct(names: Collection[str]) -> None:
         plain = normalize("NFKC", name).casefold().strip(" .")
         if (other := seen.setdefault(plain, name)) != name:
             raise InputError(
-                f"are {other!r} and {name!r} one class?",
-                remedy=f"if so, spell them alike; if not, {_CHOICES}",
+                f"are {other!r} and {name!r} one class? Their names are almost the same",
+                remedy=f"if they are one, spell them alike; if not, {_CHOICES}",
             )
 
 
