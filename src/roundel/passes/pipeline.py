@@ -18,8 +18,8 @@ from roundel.passes.surgery.indexed_metadata import renumbered
 DEFAULT = "default"
 DEAD_NODES = "remove_dead_nodes"
 NHWC_INTERFACE = ("nchw_to_nhwc_input_shape", "nchw_to_nhwc_output_shape")
-#: Default passes that computed shapes hide matches from. They cannot have run on the file, since
-#: only the compiler knows which dimensions are equal.
+#: Default passes that run again when a session compiles a graph with computed shapes. They find
+#: more matches there, since only the compiler knows which dynamic dimensions are equal.
 _NEED_EQUAL_DIMS = frozenset(
     {
         "fuse_batch_matmul",
@@ -64,7 +64,7 @@ def rewrite_model(
     """Runs the rules and sweeps. A graph that none of them changes stays exactly as it was."""
     driver, graphs = Driver(rewrites, log), list(model.graphs)
     renamed: dict[Tensor, Tensor] = {}
-    # The passes of the default pipeline promise the same integers. Others do as they say.
+    # Default passes must keep a strict model's bits. Passes that run only if asked for need not.
     strict = all(rewrite.use for rewrite in rewrites) and link(model).strict
     for index, shaped, undecided in with_inferred_shapes(model):
         shaped = with_strictness(shaped, strict)
@@ -105,12 +105,12 @@ def with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor]
 
     A subgraph's inputs are undecided unless all its calls agree on their shapes.
     """
-    entries = {0, *(signature.graph for signature in model.signatures)}
     calls: dict[int, list[list[Shape] | None]] = {
-        index: [[tensor.shape for tensor in model.graphs[index].inputs]] for index in entries
+        index: [[tensor.shape for tensor in model.graphs[index].inputs]]
+        for index in model.entry_points
     }
     linker = Linker(model)
-    for index in _callers_first(model, entries):
+    for index in _callers_first(model):
         graph, (shapes, *others) = model.graphs[index], calls[index]
         agreed = shapes == [t.shape for t in graph.inputs] and all(s == shapes for s in others)
         linked = linker.link(index)
@@ -125,7 +125,7 @@ def with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor]
             for number, old, new in zip(
                 subgraph_indices(before), before.subgraphs, after.subgraphs, strict=False
             ):
-                # Inference keeps the very subgraph that it could not infer.
+                # Inference returns the same object for a subgraph that it could not infer.
                 calls.setdefault(number, []).append(
                     None if new is old else [t.shape for t in new.inputs]
                 )
@@ -133,7 +133,7 @@ def with_inferred_shapes(model: Model) -> Iterator[tuple[int, Graph, set[Tensor]
         yield index, _rewired(graph, inferred), undecided
 
 
-def _callers_first(model: Model, entries: set[int]) -> list[int]:
+def _callers_first(model: Model) -> list[int]:
     """Sorts the graphs topologically. A checked model has no deep or cyclic calls."""
     postorder: dict[int, None] = {}
 
@@ -143,7 +143,7 @@ def _callers_first(model: Model, entries: set[int]) -> list[int]:
                 visit(called)
             postorder[index] = None
 
-    for entry in sorted(entries, reverse=True):
+    for entry in sorted(model.entry_points, reverse=True):
         visit(entry)
     return list(reversed(postorder))
 

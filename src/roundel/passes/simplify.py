@@ -22,7 +22,7 @@ from roundel.ops.core.inference import Inference, infer
 from roundel.ops.core.shape_values import MAX_SHAPE_ELEMENTS
 from roundel.ops.math.conversion import Dequantize, gives_bfloat16
 
-#: A constant may grow to this many elements by folding. Beyond, computing it takes less room.
+#: Folding may grow a constant to this many elements. A larger one is computed at run time.
 _SMALL_CONSTANT = 1 << 16
 #: A constant may grow by this factor on its way to a smaller one, at most this many nodes later.
 _MAX_GROWTH, _MAX_STEPS = 16, 8

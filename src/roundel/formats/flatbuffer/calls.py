@@ -1,6 +1,6 @@
 """Finds and renumbers the subgraph indices in the options of control-flow nodes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -42,6 +42,12 @@ def called_graphs(model: Model, nodes: Iterable[Node]) -> set[int]:
                 called.add(number)
                 worklist += model.graphs[number].nodes
     return called
+
+
+def reachable_graphs(model: Model, entries: Collection[int]) -> set[int]:
+    """Returns the indices of the given graphs, and of all that they call."""
+    callers = (node for number in entries for node in model.graphs[number].nodes)
+    return {*entries, *called_graphs(model, callers)}
 
 
 def with_only_graphs(model: Model, kept: Iterable[int]) -> Model:

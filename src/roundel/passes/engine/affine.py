@@ -77,11 +77,9 @@ def affine_step(g: Editor, op: Operator) -> AffineStep:
     if isinstance(op, Add):
         return AffineStep(x, shift=value)
     if isinstance(op, Sub):
-        return (
-            AffineStep(x, shift=-value)
-            if x is op.a
-            else AffineStep(x, np.array(-1, np.float32), value)
-        )
+        if x is op.a:
+            return AffineStep(x, shift=-value)
+        return AffineStep(x, scale=np.array(-1, np.float32), shift=value)
     require(x is op.a and value.all(), "the divisor is not a constant other than zero")
     return AffineStep(x, scale=1 / value.astype(np.float64))
 

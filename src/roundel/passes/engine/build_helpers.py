@@ -1,4 +1,4 @@
-"""Adds the constants and small nodes that many rules need, folding them where possible."""
+"""Tests and adds the constants and small nodes that many rules need, folding where possible."""
 
 import numpy as np
 import numpy.typing as npt
@@ -18,6 +18,15 @@ def floats(values: Array | float) -> Array:
 
 def int32(values: npt.ArrayLike) -> Array:
     return np.asarray(values).astype(np.int32)
+
+
+def is_filled_with(tensor: Tensor, number: object) -> bool:
+    """Whether the tensor is a constant whose elements all equal the number."""
+    value = tensor.value
+    # The first element rules out most weights, without a pass over them all.
+    if value is None or (value.size and value.flat[0] != number):
+        return False
+    return bool((value == number).all())
 
 
 def activated(g: Editor, x: Tensor, activation: Activation) -> Tensor:

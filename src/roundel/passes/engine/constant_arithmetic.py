@@ -9,7 +9,8 @@ from roundel.passes.engine.affine import rewritable_constant
 from roundel.passes.engine.build_helpers import floats
 from roundel.passes.engine.editor import Editor, decline, require
 
-#: Shifts that cancel by more than this round what lies between them, perhaps on purpose.
+#: Shifts that cancel by more than this factor are not merged: a model may add and subtract a large
+#: number on purpose, to round a value.
 _MAX_CANCELLATION = 256
 
 

@@ -1,7 +1,7 @@
 """Replaces nodes by decompositions that need state or subgraphs, which the editor cannot add."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from roundel.errors import RoundelError
 from roundel.ir import Array, DType, Graph, Model, Node, Tensor
+from roundel.ir.analysis import use_counts
 from roundel.ops import Operator, bind, make_node
 from roundel.ops.core.builder import GraphBuilder
 from roundel.ops.core.declaration import ShapeUndecidedError
@@ -77,15 +78,25 @@ def initial_value(state: Tensor) -> Tensor:
     return Tensor.constant(f"{state.name}/initial", zeros if value is None else value)
 
 
+def with_nodes_replaced(model: Model, replacements: Callable[[Node], Iterable[Node]]) -> Model:
+    """Replaces each node by some others. A graph or a model that does not change is not copied."""
+    graphs = list(model.graphs)
+    for index, graph in enumerate(model.graphs):
+        nodes = tuple(new for node in graph.nodes for new in replacements(node))
+        if nodes != graph.nodes:
+            graphs[index] = replace(graph, nodes=nodes)
+    return model if tuple(graphs) == model.graphs else replace(model, graphs=tuple(graphs))
+
+
 def expand(
     model: Model, kind: type[_Kind], decompose: Callable[[_Kind, Expansion], Tensor]
 ) -> Model:
-    """Replaces each node of a kind. `decompose` returns a tensor that it computed, or declines."""
+    """Decomposes each node of a kind. `decompose` returns the node's new output, or declines."""
     graphs, linker = list(model.graphs), Linker(model)
     for index, graph in enumerate(model.graphs):
         if not any(node.kind == kind.name for node in graph.nodes):
             continue
-        uses = Counter(tensor for node in graph.nodes for tensor in node.operands)
+        uses = use_counts(graph.nodes)
         uses.update([*graph.outputs, *(tensor for tensor in graph.inputs if tensor.is_variable)])
         shaped, nodes = _inferred_tensors(linker.link(index)), list[Node]()
         for position, node in enumerate(graph.nodes):

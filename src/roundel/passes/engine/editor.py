@@ -19,7 +19,7 @@ from roundel.ops import OPERATORS, Operator, bind, make_node
 from roundel.ops.composite.base import Composite
 from roundel.ops.composite.stablehlo_case import StablehloCase
 from roundel.ops.core.declaration import ShapeUndecidedError
-from roundel.ops.core.registry import updated_inputs
+from roundel.ops.core.registry import declaration_of, updated_inputs
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.core.user_defined import UserOperator
 from roundel.ops.nn.resize import Resize
@@ -32,7 +32,7 @@ from roundel.reference.strict import has_fixed_order
 
 _Kind = TypeVar("_Kind", bound=Operator)
 Operand = Tensor | Array | None
-#: The output's shape tells all that these operators' shape inputs do.
+#: The output's shape fully describes these operators, so their shape inputs need not be known.
 _DEFINED_BY_SHAPE = Reshape, BroadcastTo, Fill, Resize, TransposeConv
 
 
@@ -46,8 +46,10 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def same_quantization(a: Tensor, b: Tensor) -> bool:
-    if a.dtype is DType.FLOAT32 or a.quantization is None or b.quantization is None:
-        return a.dtype is DType.FLOAT32 or a.is_quantized == b.is_quantized
+    if a.dtype is DType.FLOAT32:
+        return True
+    if a.quantization is None or b.quantization is None:
+        return a.is_quantized == b.is_quantized
     mine, theirs = ((q.scales, q.zero_points) for q in (a.quantization, b.quantization))
     return all(map(np.array_equal, mine, theirs))
 
@@ -89,7 +91,7 @@ class Editor:
         self._promoted = {
             tensor
             for node in graph.nodes
-            if OPERATORS.get(node.kind, Operator).promotes_state
+            if declaration_of(node).promotes_state
             for tensor in updated_inputs(node)
         }
         self._places: dict[Node, tuple[int, int]] = {}
@@ -272,12 +274,12 @@ class Editor:
         for old, new in replacements.items():
             self._check(old, new)
         position = self._places[self._root][0]
-        # The first tensor that a newly computed one replaces is written in its stead.
+        # A new node writes directly to the first tensor that its output replaces.
         takeovers: dict[Tensor, Tensor] = {}
         for old, new in replacements.items():
             if new in self.builder.producers:
                 takeovers.setdefault(new, old)
-        # An output keeps its name, so something must be free to write it, or it must be constant.
+        # A graph output keeps its name, so its replacement must be new, constant or renamable.
         for old, new in replacements.items():
             can_move = takeovers.get(new) is old or new.data is not None or not self.is_output(old)
             renames = (
@@ -294,7 +296,8 @@ class Editor:
         retired = {old: replace(old, name=f"{old.name}/before") for old in takeovers.values()}
         for old, renamed in retired.items():
             self._rewire(self._use_def.producers[old], {old: renamed}, inputs=False)
-            self._undecided.update([renamed] if old in self._undecided else [])
+            if old in self._undecided:
+                self._undecided.add(renamed)
         for node in self.builder.nodes:
             self._insert(node.rewired(takeovers | retired), position)
         for old, new in replacements.items():

@@ -8,12 +8,12 @@ that has taken over a factor from the other operand.
 from collections.abc import Collection, Mapping, Sequence
 
 from roundel.ir import Node, Tensor
-from roundel.ops import OPERATORS, Operator
+from roundel.ops.core.registry import declaration_of
 from roundel.ops.tensor.reshape import Reshaping, Transpose
 
 
 def only_rearranges(node: Node) -> bool:
-    return issubclass(OPERATORS.get(node.kind, Operator), Reshaping | Transpose)
+    return issubclass(declaration_of(node), Reshaping | Transpose)
 
 
 def new_intermediates(

@@ -34,6 +34,8 @@ class Use(IntEnum):
 
 #: What takes the place of the root's output, of each of its outputs, or of any tensors.
 Replacement = Tensor | Sequence[Tensor] | Mapping[Tensor, Tensor]
+#: What a sweep yields: one set of replacements after another.
+Changes = Iterator[Mapping[Tensor, Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +106,7 @@ def rule(
     return _registering(Rule, names, roots=roots, **traits)
 
 
-_SweepFunction = Callable[[Editor], Iterator[Mapping[Tensor, Tensor]]]
+_SweepFunction = Callable[[Editor], Changes]
 
 
 def sweep(names: str, **traits: Any) -> Callable[[_SweepFunction], _SweepFunction]:

@@ -52,8 +52,8 @@ def extra_unit_axes(longer: Shape, shorter: Shape) -> list[int] | None:
     for axis, dim in enumerate(longer):
         if shorter[axis - len(extra) :][:1] != (dim,):
             extra.append(axis)
-    is_all = len(longer) - len(extra) == len(shorter) and all(longer[axis] == 1 for axis in extra)
-    return extra if is_all else None
+    fits = len(longer) - len(extra) == len(shorter) and all(longer[axis] == 1 for axis in extra)
+    return extra if fits else None
 
 
 def reshaped(g: Editor, x: Tensor, shape: Shape) -> Tensor:
@@ -68,9 +68,8 @@ def reshaped(g: Editor, x: Tensor, shape: Shape) -> Tensor:
 
 def copy_if_port(g: Editor, old: Tensor, new: Tensor) -> Tensor:
     """Returns `new` to replace `old`, or a copy where both are graph ports and need a name each."""
-    return (
-        identity_copy(g, new) if g.is_output(old) and (new in g.inputs or g.is_output(new)) else new
-    )
+    are_both_ports = g.is_output(old) and (new in g.inputs or g.is_output(new))
+    return identity_copy(g, new) if are_both_ports else new
 
 
 def identity_copy(g: Editor, x: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class Permutable(NamedTuple):
 def _transposed(g: Editor, x: Tensor, order: Order) -> Tensor:
     """Returns x permuted. An x of lower rank is broadcast, so it gains leading axes first."""
     full = (1,) * (len(order) - x.rank) + x.shape
-    shape = tuple(full[axis] for axis in order)
+    shape = reordered(full, order)
     if keeps_element_order(full, order) and shape == full:
         return x
     if x.value is not None:

@@ -73,24 +73,24 @@ class Permuted(NamedTuple):
         return Permuted(self.source, composed(self.order, order))
 
 
+def _unit_axes_last(shape: Shape) -> Order:
+    return tuple(sorted(range(len(shape)), key=lambda axis: shape[axis] == 1))
+
+
 def as_permutation(op: Operator | None) -> Permuted | None:
     """Returns the permutation of a TRANSPOSE, or of a RESHAPE that only moves axes of size 1."""
     if isinstance(op, Transpose):
         return Permuted(op.x, op.order) if only_moves_data(op) else None
     if not isinstance(op, Reshaping) or op.x.rank != op.output.rank:
         return None
-    before, after = (
-        sorted(range(t.rank), key=[dim == 1 for dim in t.shape].__getitem__)
-        for t in (op.x, op.output)
-    )
-    permuted = Permuted(op.x, composed(tuple(before), inverse(after)))
+    before, after = _unit_axes_last(op.x.shape), _unit_axes_last(op.output.shape)
+    permuted = Permuted(op.x, composed(before, inverse(after)))
     return permuted if permuted.shape == op.output.shape and is_plain_reshape(op) else None
 
 
 def match_transpose(g: Editor, tensor: Tensor, *, shared: bool = False) -> Permuted:
-    return as_permutation(g.match_producer(tensor, Transpose, shared=shared)) or decline(
-        "its scales differ"
-    )
+    transpose = g.match_producer(tensor, Transpose, shared=shared)
+    return as_permutation(transpose) or decline("its scales differ")
 
 
 def permuted_from_source(g: Editor, x: Tensor, order: Order) -> Permuted:

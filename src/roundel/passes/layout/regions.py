@@ -1,13 +1,14 @@
 """Finds the regions that transpose sinking permutes as a whole, and costs their boundaries."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from roundel.ir import Node, Tensor
 from roundel.ops import Operator
 from roundel.passes.engine.editor import Editor
+from roundel.passes.engine.registry import Changes
 from roundel.passes.engine.reshape_helpers import consumer_ops, copy_if_port
 from roundel.passes.engine.rewrite_builder import DeclinedError
 from roundel.passes.layout.permutable import Permutable, as_permutable
@@ -127,13 +128,13 @@ class Region:
 
     def candidate_orders(self) -> list[Order]:
         """Returns permutations that would each cancel some transpose on the boundary."""
+        if self.has_conflict:
+            return []
         orders = Counter(
             inverse(permuted.order) for permuted in self.entering if not permuted.is_identity
         )
         orders.update(permuted.order for permuted in self.leaving if not permuted.is_identity)
-        return (
-            [] if self.has_conflict else [order for order, _ in orders.most_common(_MAX_CANDIDATES)]
-        )
+        return [order for order, _ in orders.most_common(_MAX_CANDIDATES)]
 
     def cost(self) -> Cost:
         leaving = _distinct(permuted for exit_ in self.exits for permuted in exit_.permutations)
@@ -164,10 +165,11 @@ class Region:
                     Permuted(reordered_tensor, composed(restoring_order, permuted.order))
                     for permuted in permutations
                 ]
-                leaving += [Permuted(reordered_tensor, restoring_order)] if is_used_as_is else []
+                if is_used_as_is:
+                    leaving.append(Permuted(reordered_tensor, restoring_order))
         return _cost(self.g, _distinct(entering), _distinct(leaving))
 
-    def permute(self, order: Order) -> Iterator[Mapping[Tensor, Tensor]]:
+    def permute(self, order: Order) -> Changes:
         """Rewrites the members one at a time, so that the graph is valid after every change.
 
         Each member gets transposes on both sides, and those between two members then cancel.
@@ -186,7 +188,7 @@ class Region:
             yield from _merge_transposes_after(g, tensor)
 
 
-def _merge_transposes_after(g: Editor, tensor: Tensor) -> Iterator[Mapping[Tensor, Tensor]]:
+def _merge_transposes_after(g: Editor, tensor: Tensor) -> Changes:
     for result in [op.output for op in consumer_ops(g, tensor) if op and as_permutation(op)]:
         op = g.producer(result)
         if op and (permuted := as_permutation(op)) and as_permutation(g.producer(permuted.source)):

@@ -11,7 +11,7 @@ would add a transpose. Transposes move in either direction. The driver repeats t
 nothing changes, and `rules/transposes.py` merges those that end up adjacent.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from roundel.ir import Tensor
@@ -22,6 +22,7 @@ from roundel.ops.nn.transpose_conv import TransposedConvolution
 from roundel.ops.tensor.reshape import Transpose
 from roundel.ops.tensor.space_to_depth import DepthToSpace, SpaceToDepth
 from roundel.passes.engine.editor import Editor, decline
+from roundel.passes.engine.registry import Changes
 from roundel.passes.engine.reshape_helpers import (
     consumer_ops,
     extra_unit_axes,
@@ -45,7 +46,6 @@ from roundel.passes.layout.regions import Region, regions
 _ON_NHWC_IMAGES = (Convolution, TransposedConvolution, Pooling, Resize, DepthToSpace, SpaceToDepth)
 #: A rewrite is rejected if it multiplies the bytes that are transposed by more than this.
 _MAX_BYTES_GROWTH = 2
-Changes = Iterator[Mapping[Tensor, Tensor]]
 
 
 def sink_transposes(g: Editor, *, from_inputs: bool) -> Changes:
@@ -99,27 +99,21 @@ def _order_without(order: Order, axes: Sequence[int]) -> Order:
 def _before_adding_axes(g: Editor, op: Transpose) -> dict[Tensor, Tensor]:
     x = match_reshape(g, op.x, shared=True).x
     added = extra_unit_axes(op.x.shape, x.shape) or decline("no axes are added")
-    return {
-        op.output: reshaped(
-            g, materialize(g, Permuted(x, _order_without(op.order, added))), op.output.shape
-        )
-    }
+    transposed = materialize(g, Permuted(x, _order_without(op.order, added)))
+    return {op.output: reshaped(g, transposed, op.output.shape)}
 
 
 def _after_dropping_axes(g: Editor, op: Transpose) -> dict[Tensor, Tensor]:
-    consumer, *_ = *consumer_ops(g, op.output, 1), None
+    consumer = next(iter(consumer_ops(g, op.output, 1)), None)
     if not consumer or not is_plain_reshape(consumer) or not g.has_one_use(op.output):
         decline("no reshape alone reads it")
-    unit_axes = extra_unit_axes(op.output.shape, consumer.output.shape) or decline(
-        "no axes are dropped"
-    )
+    unit_axes = extra_unit_axes(op.output.shape, consumer.output.shape)
+    if not unit_axes:
+        decline("no axes are dropped")
     dropped = [op.order[axis] for axis in unit_axes]
     shape = tuple(dim for axis, dim in enumerate(op.x.shape) if axis not in dropped)
-    return {
-        consumer.output: materialize(
-            g, Permuted(reshaped(g, op.x, shape), _order_without(op.order, dropped))
-        )
-    }
+    transposed = Permuted(reshaped(g, op.x, shape), _order_without(op.order, dropped))
+    return {consumer.output: materialize(g, transposed)}
 
 
 def _is_nhwc(region: Region) -> bool:

@@ -27,7 +27,7 @@ from roundel.passes.legalization.registry import legalizes, retyped
 
 _SCATTERS = {"SCATTER_ND", "SPARSE_TO_DENSE", "ONE_HOT"}
 _CONVERSIONS = {"CAST", "QUANTIZE", "DEQUANTIZE"}
-#: Types that hold every value of the key, the likelier first.
+#: Types that hold every value of the key, in order of preference.
 _WIDER = {
     **dict.fromkeys(
         (DType.INT8, DType.UINT8, DType.INT16, DType.UINT16), (DType.INT32, DType.FLOAT32)
@@ -152,9 +152,11 @@ def wider_type(op: Operator, g: Editor, runtime: Runtime) -> list[Tensor]:
     only_moves = op.name in _SCATTERS or (isinstance(op, DataMovement) and op.name != "ZEROS_LIKE")
     require(not has_scale(x) or (only_moves and runtime.has_every_builtin), "it needs the scale")
     candidates = _WIDER.get(x.dtype, ())
-    # Other rules see to arithmetic on int32, which wraps as the narrow types do.
-    taken = [t for t in candidates if runtime.takes_type(op, Tensor("", t, ()))]
-    choices = taken if only_moves else candidates[:1] if runtime.has_every_builtin else []
+    if only_moves:
+        choices = [t for t in candidates if runtime.takes_type(op, Tensor("", t, ()))]
+    else:
+        # Other rules legalize arithmetic on int32, which wraps as the narrow types do.
+        choices = list(candidates[:1]) if runtime.has_every_builtin else []
     require(choices, "no wider type would do")
     converted = {tensor: _cast(g, tensor, choices[0]) for tensor in data}
     return [
@@ -169,7 +171,7 @@ def wider_type(op: Operator, g: Editor, runtime: Runtime) -> list[Tensor]:
 def through_floats(op: Operator, g: Editor, runtime: Runtime) -> list[Tensor]:
     """A quantized operator = the float one between DEQUANTIZE and QUANTIZE, to within a step
 
-    Layers are left out: their steps would add up, in what is no longer an integer model.
+    Layers are left out: their rounding errors would add up, and the model would be mostly float.
     """
     data = data_inputs(op)
     require(data and all(map(has_scale, data)), "it is not quantized")

@@ -61,7 +61,7 @@ def _bound(g: Editor, value: float, like: Tensor) -> Tensor:
 
 @legalizes("TRANSPOSE SUM MEAN REDUCE_MAX REDUCE_MIN PAD PADV2 STRIDED_SLICE", any_shape=False)
 def unchanged_scalar(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
-    """These leave a scalar as it is, but for its scale"""
+    """Each of these operators on a scalar = that scalar, at the output's scale"""
     x = op.node.operands[0]
     require(x.rank == op.output.rank == 0, "it is no scalar")
     if needs_rescaling(x, op.output):
@@ -93,7 +93,7 @@ def stated_shape(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
 
 @legalizes("FILL")
 def scalar_value(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
-    """The one value that fills becomes a scalar"""
+    """FILL's value of one element becomes a scalar"""
     dims, value = op.node.operands
     require(value.rank, "it is a scalar")
     return retyped(g, op, [dims, g.add("RESHAPE", value, int32([]))], op.outputs)[0]
@@ -101,7 +101,7 @@ def scalar_value(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
 
 @legalizes("PAD PADV2", any_shape=False)
 def pad_by_axes(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
-    """A pad of many axes = a pad of three for each axis that grows"""
+    """A pad of high rank = a pad of rank 3 for each axis that grows"""
     y, paddings, *value = op.node.operands
     require(
         not runtime.takes_rank(op, [y]) and y.rank and not needs_rescaling(y, op.output), "no need"
@@ -234,8 +234,8 @@ def tile_as_broadcasts(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
 
 
 @legalizes("CONCATENATION")
-def join_in_groups(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
-    """A join of many tensors = a join of joins"""
+def concatenate_in_groups(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
+    """A concatenation of many tensors = a concatenation of smaller concatenations"""
     values = op.node.operands
     require(runtime is MICRO and len(values) > MOST_JOINED, "it takes so many")
     groups = [values[n : n + MOST_JOINED] for n in range(0, len(values), MOST_JOINED)]
@@ -255,7 +255,7 @@ def pad_beforehand(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
 
 @legalizes("STRIDED_SLICE", any_shape=False)
 def plain_slice(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
-    """A slice of many axes, or with an ellipsis or new axes = a slice of three for each axis"""
+    """A slice of high rank, or with an ellipsis or new axes = a slice of rank 3 for each axis"""
     require(runtime is MICRO and op.output.size and op.node.operands[0].rank, "no need")
     y = op.node.operands[0]
     shape = list(_static_shape(y))

@@ -95,7 +95,8 @@ def repeated_squaring(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
     power = g.add("MUL", base, np.ones_like(values))
     for bit in f"{values.item():b}"[1:]:
         power = g.add("MUL", power, power)
-        power = g.add("MUL", power, base) if bit == "1" else power
+        if bit == "1":
+            power = g.add("MUL", power, base)
     return power
 
 

@@ -123,7 +123,7 @@ def channel_scales(op: WeightedSum, g: Editor, runtime: Runtime) -> Tensor:
     require(
         op.arithmetic is Arithmetic.HYBRID and op.quantizes_asymmetrically, "it is no such layer"
     )
-    require(weights.scales.size == 1 != op.channels, "it has a scale for each channel")
+    require(weights.scales.size == 1 and op.channels != 1, "it has a scale for each channel")
     scales = Quantization.of(np.repeat(weights.scales, weights.static_shape[3]), axis=3)
     repeated = Tensor.constant(g.fresh_name("weights"), g.constant(weights, DType.INT8), scales)
     return _with_operands(g, op, {weights: repeated})

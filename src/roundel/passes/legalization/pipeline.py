@@ -62,9 +62,7 @@ def _rewrites(
 
 
 def _is_int8(model: Model) -> bool:
-    tensors = (
-        t for graph in model.graphs for node in graph.nodes for t in (*node.operands, *node.outputs)
-    )
+    tensors = (t for node in model.all_nodes for t in (*node.operands, *node.outputs))
     return any(t.dtype is DType.INT8 and t.data is None and has_scale(t) for t in tensors)
 
 
@@ -81,13 +79,12 @@ def _legalized(model: Model, skipped: Collection[type[Operator]] = ()) -> Model:
         whole = rewrite_model(model, _rewrites(exact, skipped), Log(), tidy=False)
         if not lacking(whole, MICRO):
             return whole
+        # tflite-micro cannot run the model anyway, so LiteRT should not be slowed for its sake.
         quick = [legalization for legalization in exact if not legalization.slow]
         return rewrite_model(model, _rewrites(quick, skipped), Log(), tidy=False)
-    return (
-        rewrite_model(model, _rewrites((), skipped), Log(), tidy=False)
-        if lacking(model, LITERT)
-        else model
-    )
+    if lacking(model, LITERT):
+        return rewrite_model(model, _rewrites((), skipped), Log(), tidy=False)
+    return model
 
 
 def lacking_when_saved(model: Model) -> dict[Runtime, list[tuple[Node, str]]]:
@@ -105,7 +102,7 @@ def lacking_when_saved(model: Model) -> dict[Runtime, list[tuple[Node, str]]]:
 
 
 def for_litert(model: Model) -> Model:
-    """Returns the model to write as TFLite. Others' custom operators stay, for apps to supply."""
+    """Returns the model to write as TFLite. Third-party custom operators stay as they are."""
     model = _legalized(model)
     obstacles = [
         (node, lack)

@@ -21,7 +21,8 @@ class Legalization(NamedTuple):
     any_shape: bool
     #: Whether the result has the same bits. Only such a rule serves tflite-micro.
     exact: bool
-    #: Whether the result is slower in LiteRT, so that it must pay by making tflite-micro run all.
+    #: Whether the result is slower in LiteRT. It then serves tflite-micro only if that can run the
+    #: whole model afterwards.
     slow: bool
 
 

@@ -9,33 +9,26 @@ from roundel.ir import DType, Graph, Model, Node, Tensor
 from roundel.ir.dims import is_static, size_hint
 from roundel.ir.encodings import elements, pack_bits
 from roundel.ops import make_node
+from roundel.ops.core.checks import INDEX_CODES
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.core.linking import without_fused_tanh
 from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.decompose import with_nodes_replaced
 
 #: Integer layers ignore their activation option, but the kernels insist on these.
 _NOMINAL_ACTIVATIONS = {"SVDF": Activation.RELU, "UNIDIRECTIONAL_SEQUENCE_LSTM": Activation.TANH}
 
 
 def with_plain_activations(model: Model) -> Model:
-    """A fused TANH, which LiteRT ignores, becomes a node, and nominal activations are put right."""
-    graphs = list(model.graphs)
-    for index, graph in enumerate(graphs):
-        nodes = tuple(
-            _with_nominal_activation(part)
-            for node in graph.nodes
-            for part in without_fused_tanh(node)
-        )
-        graphs[index] = graph if nodes == graph.nodes else replace(graph, nodes=nodes)
-    return model if tuple(graphs) == model.graphs else replace(model, graphs=tuple(graphs))
+    """Unfuses TANH, which LiteRT ignores, and sets the activations that its kernels insist on."""
+    return with_nodes_replaced(
+        model, lambda node: map(_with_nominal_activation, without_fused_tanh(node))
+    )
 
 
 def _with_nominal_activation(node: Node) -> Node:
-    wanted, options, field = (
-        _NOMINAL_ACTIVATIONS.get(node.op),
-        node.options,
-        "fused_activation_function",
-    )
+    wanted, options = _NOMINAL_ACTIVATIONS.get(node.op), node.options
+    field = "fused_activation_function"
     if not wanted or not options or options.fields.get(field) == wanted:
         return node
     if not node.outputs or node.outputs[0].dtype is DType.FLOAT32:
@@ -44,11 +37,10 @@ def _with_nominal_activation(node: Node) -> Node:
 
 
 def with_valid_channel_axes(model: Model) -> Model:
-    """Early converters gave a bias the channel axis of its weights, and LiteRT now refuses that."""
+    """Sets each vector's channel axis to 0. Early converters gave a bias that of its weights."""
     mended = {
         tensor: replace(tensor, quantization=replace(tensor.quantization, axis=0))
-        for graph in model.graphs
-        for tensor in graph.tensors
+        for tensor in model.all_tensors
         if tensor.quantization
         and tensor.quantization.axis
         and tensor.is_quantized
@@ -58,7 +50,7 @@ def with_valid_channel_axes(model: Model) -> Model:
 
 
 def with_written_outputs(model: Model) -> Model:
-    """An output that nothing writes is zeros in Roundel, and would have no memory in LiteRT."""
+    """Makes each output that nothing writes a constant of zeros, as LiteRT gives it no memory."""
     zeros = {}
     for graph in model.graphs:
         written = {*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)}
@@ -73,10 +65,10 @@ def with_written_outputs(model: Model) -> Model:
 def with_distinct_results(model: Model) -> Model:
     """Copies the results of subgraphs that LiteRT would leave unwritten, or overwrite too early.
 
-    Those are a tensor that is given twice, and a loop's input that is handed on in another place.
+    Those are a tensor that is returned twice, and a loop's input that is returned at another index.
     """
     graphs = list(model.graphs)
-    for node in (node for graph in model.graphs for node in graph.nodes):
+    for node in model.all_nodes:
         if node.op in ("IF", "WHILE"):
             for option, (number,) in graph_options(node).items():
                 graphs[number] = _with_copies(graphs[number], is_body=option.startswith("body"))
@@ -97,7 +89,7 @@ def _with_copies(graph: Graph, *, is_body: bool) -> Graph:
                 shape = Tensor.constant(name, int32(tensor.static_shape))
             else:
                 shape = Tensor(name, DType.INT32, (tensor.rank,))
-                nodes.append(make_node("SHAPE", [tensor], shape, out_type=2))
+                nodes.append(make_node("SHAPE", [tensor], shape, out_type=INDEX_CODES[DType.INT32]))
             nodes.append(make_node("RESHAPE", [tensor, shape], outputs[place]))
     return replace(graph, nodes=(*graph.nodes, *nodes), outputs=tuple(outputs)) if nodes else graph
 
@@ -108,8 +100,7 @@ def with_four_bit_blocks(model: Model) -> Model:
         t: replace(
             t, dtype=DType.INT4, data=pack_bits(elements(t.data, t.dtype, size_hint(t.size)), 4)
         )
-        for graph in model.graphs
-        for t in graph.tensors
+        for t in model.all_tensors
         if t.blocks and t.dtype is DType.INT2 and t.data is not None
     }
     return model.rewired(wide) if wide else model

@@ -43,7 +43,7 @@ from roundel.passes.engine.patterns import times_constant
 from roundel.passes.engine.registry import Effect, Use, rule
 from roundel.passes.engine.rewrite_builder import DeclinedError
 
-#: No part of a pattern here is a longer chain of operators.
+#: The longest chain of operators that is followed in any part of a pattern.
 _MAX_DEPTH = 6
 _FUSIBLE = {real_bounds(a): a for a in (Activation.RELU, Activation.RELU6, Activation.RELU_N1_TO_1)}
 #: The operators whose fused activation every engine applies.
@@ -51,7 +51,7 @@ _CLAMPING = (Convolution, FullyConnected, BcqFullyConnected, Pool, InstanceNorm,
 #: The polynomials in x under GELU's error function and under its tanh.
 _UNDER_ERF = (0, sqrt(0.5))
 _UNDER_TANH = (0, GELU_SLOPE, 0, GELU_CUBIC * GELU_SLOPE)
-#: LiteRT's PRELU has no more axes.
+#: The greatest rank of LiteRT's PRELU.
 _PRELU_RANK = 4
 
 

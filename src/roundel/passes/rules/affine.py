@@ -203,7 +203,7 @@ def scale_before_dense(op: Binary, g: Editor) -> dict[Tensor, Tensor]:
 def norms_shift_before_dense(op: Binary, g: Editor) -> dict[Tensor, Tensor]:
     """FC(RMS_NORM(x) + t, w, b) = FC(RMS_NORM(x), w, b + w @ t)"""
     x, shift = shifting(g, op)
-    # Anything else may have a large mean for the shift to take away, and sums would lose the rest.
+    # Any other x may have a large mean that the shift removes, and its sums would lose precision.
     g.match_producer(x, RmsNorm, shared=True)
     layers, shift = _dense_consumers(g, op, shift)
     replacements = {}

@@ -99,15 +99,10 @@ def _code_of(codes: _Codes, tensor: Tensor, *, transposed: bool = False) -> _Cod
 def _coded_product(codes: _Codes, op: FullyConnected, b: Expansion) -> Tensor:
     def product(code: _Code, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
         rows = x if x.shape[1:] == (code.columns,) else b.reshaped(x, -1, code.columns)
+        columns = b.add("TRANSPOSE", rows, int32([1, 0]))
         return b.add(
             "BCQ_FULLY_CONNECTED",
-            *(
-                b.add("TRANSPOSE", rows, int32([1, 0])),
-                code.scales,
-                code.binary,
-                bias,
-                code.clusters,
-            ),
+            *(columns, code.scales, code.binary, bias, code.clusters),
             weights_hidden_size=code.columns,
             fused_activation_function=activation,
         )

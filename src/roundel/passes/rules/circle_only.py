@@ -22,6 +22,7 @@ from roundel.ops.tensor.scatter_into import ScatterElements, ScatterSlices
 from roundel.ops.vision.interpolate import Interpolate
 from roundel.ops.vision.overlap_add import OverlapAdd
 from roundel.passes.engine.build_helpers import floats, transposed, vector
+from roundel.passes.engine.decompose import with_nodes_replaced
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.registry import FOR_LITERT, Effect, preparation, rule
 
@@ -37,12 +38,9 @@ def _will_be_rewritten(node: Node) -> bool:
 @preparation(FOR_LITERT)
 def unfused_tanh(model: Model) -> Model:
     """Where one of these operators has a fused TANH, that becomes a node of its own"""
-    graphs = list(model.graphs)
-    for index, graph in enumerate(graphs):
-        parts = (without_fused_tanh(n) if _will_be_rewritten(n) else [n] for n in graph.nodes)
-        nodes = tuple(node for part in parts for node in part)
-        graphs[index] = graph if nodes == graph.nodes else replace(graph, nodes=nodes)
-    return model if tuple(graphs) == model.graphs else replace(model, graphs=tuple(graphs))
+    return with_nodes_replaced(
+        model, lambda node: without_fused_tanh(node) if _will_be_rewritten(node) else [node]
+    )
 
 
 def _dequantized(g: Editor, tensor: Tensor) -> Tensor:

@@ -2,21 +2,20 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable
 
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.tensor.reshape import Reshaping
 from roundel.passes.engine.editor import Editor, require
-from roundel.passes.engine.registry import Use, sweep
+from roundel.passes.engine.registry import Changes, Use, sweep
 from roundel.passes.engine.reshape_helpers import identity_copy
 from roundel.passes.engine.rewrite_builder import DeclinedError
 
 #: Constants of up to this many bytes are told apart by their bytes, and others by a digest.
 _SHORT_BYTES = 256
-#: Unasked, constants of fewer bytes are left: there are many, and each costs a rewrite.
+#: By default, smaller constants are not merged: there are many, and each costs a rewrite.
 _WORTH_SHARING = 4096
-_Changes = Iterator[Mapping[Tensor, Tensor]]
 
 
 def _encoding(tensor: Tensor) -> Hashable:
@@ -47,7 +46,7 @@ def _expression_key(op: Operator) -> Hashable:
 
 
 @sweep("common_subexpression_elimination", use=Use.ALWAYS)
-def eliminate_common_subexpressions(g: Editor) -> _Changes:
+def eliminate_common_subexpressions(g: Editor) -> Changes:
     """Operators with equal inputs and options are computed once."""
     firsts: dict[Hashable, Tensor] = {}
     for result in [node.outputs[0] for node in g.nodes() if node.outputs]:
@@ -76,7 +75,7 @@ def _merged(g: Editor, op: Operator, first: Operator) -> dict[Tensor, Tensor]:
     return merged
 
 
-def _share_constants(g: Editor, min_bytes: int) -> _Changes:
+def _share_constants(g: Editor, min_bytes: int) -> Changes:
     alike: dict[Hashable, list[Tensor]] = defaultdict(list)
     for tensor in dict.fromkeys(t for node in g.nodes() for t in node.operands):
         data = tensor.data
@@ -102,12 +101,12 @@ def _share_constants(g: Editor, min_bytes: int) -> _Changes:
 
 
 @sweep("remove_duplicate_const", use=Use.DEFAULT)
-def share_large_constants(g: Editor) -> _Changes:
+def share_large_constants(g: Editor) -> Changes:
     """Large constants that are equal become one tensor."""
     return _share_constants(g, _WORTH_SHARING)
 
 
 @sweep("remove_duplicate_const")
-def share_all_constants(g: Editor) -> _Changes:
+def share_all_constants(g: Editor) -> Changes:
     """If asked for by name: so do small ones."""
     return _share_constants(g, 0)

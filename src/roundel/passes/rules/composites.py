@@ -1,6 +1,6 @@
 """Inlines composite operators in a model, so that other passes see the builtins inside them."""
 
-from roundel.formats.flatbuffer.calls import called_graphs, with_only_graphs
+from roundel.formats.flatbuffer.calls import reachable_graphs, with_only_graphs
 from roundel.ir import Model
 from roundel.ops.composite.base import Composite
 from roundel.ops.composite.inlining import Selector, inlined
@@ -24,8 +24,5 @@ def _inlined(model: Model, selects: Selector) -> Model:
     result = inlined(model, selects)
     if result is model:
         return model
-    entries = {0, *(signature.graph for signature in result.signatures)}
-    callers = (node for number in entries for node in result.graphs[number].nodes)
-    return without_metadata(
-        with_only_graphs(result, entries | called_graphs(result, callers)), BY_POSITION
-    )
+    kept = reachable_graphs(result, result.entry_points)
+    return without_metadata(with_only_graphs(result, kept), BY_POSITION)

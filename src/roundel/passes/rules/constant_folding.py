@@ -28,7 +28,7 @@ from roundel.passes.engine.registry import Use, rule
 from roundel.passes.engine.reshape_helpers import MAX_CONSUMERS_SCANNED, SMALL_BYTES
 from roundel.passes.simplify import feeds_smaller_constant
 
-#: Compressed constants of up to this many bytes are no weights, but the numbers in a formula.
+#: A compressed constant of up to this many bytes is a coefficient, not weights, and so is folded.
 _SCALAR_BYTES = 8
 _MAX_BYTES = 1 << 30
 _MAX_MASK_BYTES = 1 << 20

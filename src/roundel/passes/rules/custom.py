@@ -1,6 +1,6 @@
 """Replaces TensorFlow operators that files carry as custom ones by builtin operators."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +22,7 @@ from roundel.ops.tensor.tile_reverse import BroadcastTo, CustomBroadcastTo
 from roundel.passes.engine.affine import require_float
 from roundel.passes.engine.build_helpers import floats, int32, transposed, vector
 from roundel.passes.engine.editor import Editor, require
-from roundel.passes.engine.registry import Effect, Use, rule, sweep
+from roundel.passes.engine.registry import Changes, Effect, Use, rule, sweep
 
 #: erf(x) = tanh(x * p(x * x)) within a relative 1e-7. The coefficients of p, highest first.
 _ERF = (
@@ -105,10 +105,8 @@ def max_pool_with_argmax(op: MaxPoolWithArgmax, g: Editor) -> Sequence[Tensor]:
     needed = x.shape[0 if op.include_batch_in_index else 1 :]
     require(is_static(needed) and 0 not in x.shape, "a dimension is dynamic or zero")
     count, height, width, depth = x.static_shape
-    rows, columns = (
-        _windows(down, height, op.padding_mode),
-        _windows(across, width, op.padding_mode),
-    )
+    rows = _windows(down, height, op.padding_mode)
+    columns = _windows(across, width, op.padding_mode)
     table_size = rows.size * columns.size
     require(table_size <= max(4 * height * width * depth, 1 << 20), "the windows overlap too much")
     pixels = int32(rows[:, np.newaxis, :, np.newaxis] * width + columns[:, np.newaxis, :])
@@ -185,7 +183,7 @@ def batch_norm(op: FusedBatchNorm, g: Editor) -> dict[Tensor, Tensor]:
 
 
 @sweep("resolve_customops", effect=Effect.ROUNDING, use=Use.DEFAULT)
-def error_function(g: Editor) -> Iterator[dict[Tensor, Tensor]]:
+def error_function(g: Editor) -> Changes:
     """Erf(x) = TANH of a polynomial in x, for each Erf that has not become part of a GELU"""
     for node in g.nodes():
         op = g.operator(node) if node.kind == Erf.name and node in g else None

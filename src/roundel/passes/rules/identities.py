@@ -15,16 +15,10 @@ from roundel.ops.tensor.gather import Gather
 from roundel.ops.tensor.pad import PadBase
 from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.ops.tensor.tile_reverse import BroadcastTo, Tile
+from roundel.passes.engine.build_helpers import is_filled_with
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.registry import Effect, Use, rule
 from roundel.passes.engine.reshape_helpers import MAX_BROADCAST_RANK, copy_if_port, only_moves_data
-
-
-def _is_all(tensor: Tensor, number: object) -> bool:
-    value = tensor.value
-    if value is None or not value.size or value.flat[0] != number:
-        return False
-    return bool((value == number).all())
 
 
 def _non_neutral_operand(neutral: int, op: ActivatedBinary, g: Editor) -> Tensor:
@@ -32,7 +26,7 @@ def _non_neutral_operand(neutral: int, op: ActivatedBinary, g: Editor) -> Tensor
     require(op.fused_activation_function is Activation.NONE, "it has an activation")
     pairs = [(op.a, op.b), (op.b, op.a)] if isinstance(op, Add | Mul) else [(op.a, op.b)]
     for x, other in pairs:
-        if x.shape == op.output.shape and _is_all(other, neutral):
+        if x.shape == op.output.shape and is_filled_with(other, neutral):
             return copy_if_port(g, op.output, x)
     decline(f"no operand is a {neutral} that leaves the other's shape alone")
 
@@ -73,7 +67,7 @@ def _as_identity(op: DataMovement, g: Editor) -> Tensor:
 @rule("remove_unnecessary_slice", Slice, use=Use.ALWAYS)
 def remove_full_slice(op: Slice, g: Editor) -> Tensor:
     """SLICE(x, from 0 to the end) = x"""
-    require(_is_all(op.begin, 0), "it may not start at 0")
+    require(is_filled_with(op.begin, 0), "it may not start at 0")
     return _as_identity(op, g)
 
 
@@ -85,7 +79,7 @@ def remove_full_slice(op: Slice, g: Editor) -> Tensor:
 def remove_full_strided_slice(op: StridedSlice, g: Editor) -> Tensor:
     """STRIDED_SLICE(x, every element in order) = x, or RESHAPE(x) if it drops or adds axes"""
     g.constant(op.begin, None)
-    require(_is_all(op.strides, 1), "a stride is not 1")
+    require(is_filled_with(op.strides, 1), "a stride is not 1")
     return _as_identity(op, g)
 
 
@@ -165,6 +159,10 @@ def remove_gather_guard(op: Gather, g: Editor) -> Sequence[Tensor]:
     total = g.match_producer(remainder.a, Add, shared=True)
     require(total.fused_activation_function is Activation.NONE, "the sum has an activation")
     for i, n in ((total.a, total.b), (total.b, total.a)):
-        if _is_all(n, length) and _is_all(remainder.b, length) and i.shape == op.indices.shape:
+        if (
+            is_filled_with(n, length)
+            and is_filled_with(remainder.b, length)
+            and i.shape == op.indices.shape
+        ):
             return g.rebuilt(op, op.params, i)
     decline("the constants are not the size of the axis")

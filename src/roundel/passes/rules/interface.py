@@ -43,7 +43,7 @@ def _with_nhwc_ports(model: Model, side: str) -> Model:
     """Changes the `inputs` or the `outputs` of each graph that can be called from outside."""
     graphs, signatures = list(model.graphs), list(model.signatures)
     linker = Linker(model)
-    for index in sorted({0, *(signature.graph for signature in signatures)}):
+    for index in sorted(model.entry_points):
         graph = graphs[index]
         # A file need not say what shape an output has.
         shaped = zip(

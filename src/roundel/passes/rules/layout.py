@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from roundel.ir import Tensor
 from roundel.ops.math.reduction import Mean
 from roundel.passes.engine.editor import Editor, decline
-from roundel.passes.engine.registry import Use, rule, sweep
+from roundel.passes.engine.registry import Changes, Use, rule, sweep
 from roundel.passes.layout.permutable import as_permutable
 from roundel.passes.layout.permutation import (
     TRANSPOSE_PASSES,
@@ -13,7 +13,6 @@ from roundel.passes.layout.permutation import (
     match_transpose,
 )
 from roundel.passes.layout.transpose_sinking import (
-    Changes,
     convert_regions_to_nhwc,
     sink_transposes,
 )

@@ -10,7 +10,7 @@ from roundel.ops.math.elementwise import Add
 from roundel.ops.tensor.concat_split import Concatenation
 from roundel.ops.tensor.reshape import Reshaping
 from roundel.ops.tensor.slicing import Slice
-from roundel.passes.engine.build_helpers import int32
+from roundel.passes.engine.build_helpers import int32, is_filled_with
 from roundel.passes.engine.editor import Editor, decline, require, same_quantization
 from roundel.passes.engine.registry import Use, rule
 
@@ -26,14 +26,10 @@ def _producer(producers: Producers, tensor: Tensor, kind: type[_Kind]) -> _Kind:
     return found
 
 
-def _is_all(tensor: Tensor, value: int) -> bool:
-    return tensor.value is not None and bool((tensor.value == value).all())
-
-
 def _first_entry(producers: Producers, vector: Tensor, others: int) -> Tensor:
     """Returns the scalar i of a vector that is assembled as [i, others, others, ...]."""
     first, *rest = _producer(producers, vector, Concatenation).node.operands
-    require(all(_is_all(part, others) for part in rest), "it slices another axis too")
+    require(all(is_filled_with(part, others) for part in rest), "it slices another axis too")
     scalar = _producer(producers, first, Reshaping).x
     require(scalar.shape == () and scalar.dtype is DType.INT32, "the row is no int32 scalar")
     return scalar
@@ -49,10 +45,10 @@ def match_row_update(op: Concatenation, producers: Producers) -> tuple[Tensor, T
     stack = before.x
     require(after.x is stack, "the slices are of two tensors")
     require(row.shape[:1] == (1,), "the middle part is not one row")
-    require(_is_all(before.begin, 0) and _is_all(after.size, -1), "rows are left out")
+    require(is_filled_with(before.begin, 0) and is_filled_with(after.size, -1), "rows are left out")
     index = _first_entry(producers, before.size, -1)
     step = _producer(producers, _first_entry(producers, after.begin, 0), Add)
-    is_next = step.a is index and not step.fused_activation_function and _is_all(step.b, 1)
+    is_next = step.a is index and not step.fused_activation_function and is_filled_with(step.b, 1)
     require(is_next, "the second slice does not start at the next row")
     tensors = stack, first, row, last
     require(all(same_quantization(t, op.output) for t in tensors), "it changes a scale")

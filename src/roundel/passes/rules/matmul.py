@@ -1,5 +1,7 @@
 """Folds transposes, reshapes and scales into matrix multiplications."""
 
+from itertools import dropwhile
+
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import Add, Mul
@@ -13,8 +15,9 @@ from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.matcher import float_producer, match_commutative
 from roundel.passes.engine.registry import Effect, Use, rule
 
-#: LiteRT's BATCH_MATMUL has no more axes.
+#: The greatest rank of LiteRT's BATCH_MATMUL.
 _MAX_RANK = 5
+#: The most operators that are followed from attention's softmax back to its product.
 _MAX_SCORING_STEPS = 5
 
 
@@ -100,9 +103,7 @@ def _scores_in_batch_of(g: Editor, scores: Tensor, like: Tensor, steps: int) -> 
         decline("the scores do not come from a product")
 
     def rebuilt(earlier: Tensor, other: Tensor) -> Tensor:
-        varying = other.shape[
-            next((n for n, dim in enumerate(other.shape) if dim != 1), other.rank) :
-        ]
+        varying = tuple(dropwhile(lambda dim: dim == 1, other.shape))
         is_shared = scores.shape[-len(varying) :] == like.shape[-len(varying) :] or not varying
         require(is_shared, "a mask has the merged batch")
         return g.rebuilt(op, _scores_in_batch_of(g, earlier, like, steps - 1), other)[0]
@@ -140,10 +141,8 @@ def flattened_swap(op: Reshape, g: Editor) -> Tensor:
     merged, swapped = _skip_matrix_transpose(g, op.x)
     require(swapped, "the last two axes are not just swapped")
     x = float_producer(g, merged, Reshape, shared=True).x
-    fits = x.shape[-2:] == merged.shape[-2:] and op.output.shape == (
-        *x.shape[:-2],
-        *op.x.shape[-2:],
-    )
+    swapped_shape = (*x.shape[:-2], *op.x.shape[-2:])
+    fits = x.shape[-2:] == merged.shape[-2:] and op.output.shape == swapped_shape
     require(fits, "the reshapes do more than merge the batch and part it again")
     return g.add("TRANSPOSE", x, int32([*range(x.rank - 2), x.rank - 1, x.rank - 2]))
 

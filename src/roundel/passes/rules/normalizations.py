@@ -34,8 +34,10 @@ from roundel.passes.layout.permutation import Permuted, match_transpose, materia
 _INSTANCE_AXES = {3: {2}, 4: {1, 2}}
 #: ONE takes an RMS_NORM of no other rank.
 _RMS_RANKS = (3, 4)
-#: L2_NORMALIZATION divides by no less than this, and in LiteRT it has no more axes.
-_LEAST_NORM, _L2_RANK = 1e-6, 4
+#: The least norm that L2_NORMALIZATION divides by.
+_LEAST_NORM = 1e-6
+#: The greatest rank of LiteRT's L2_NORMALIZATION.
+_L2_RANK = 4
 
 
 def _reduction(found: Match, name: str) -> Reduction:
@@ -194,7 +196,7 @@ def instance_norm_with_outer_epsilon(op: Div, g: Editor) -> Tensor:
 def instance_norm_of_signals(op: RmsNorm, g: Editor) -> Tensor:
     """RMS_NORM(TRANSPOSE(x - MEAN(x))) = TRANSPOSE(INSTANCE_NORM(x)), along a dynamic length
 
-    Such a norm passed for a layer norm, and would keep transposes around each 1-D convolution.
+    `layer_norm` matches such a norm first, which would keep transposes around each 1-D convolution.
     """
     require_float(op)
     centered, order = match_transpose(g, op.x)

@@ -64,10 +64,8 @@ def padv2_before_max_pool(op: MaxPool2D, g: Editor) -> Sequence[Tensor]:
 def _is_same_padding(window: WindowAxis, ends: tuple[int, int], length: Dim) -> bool:
     if not isinstance(length, int):
         return window.stride == 1 and ends == window.pads(1, Padding.SAME)
-    (before, after), outputs = (
-        window.pads(length, Padding.SAME),
-        window.outputs(length, Padding.SAME),
-    )
+    before, after = window.pads(length, Padding.SAME)
+    outputs = window.outputs(length, Padding.SAME)
     is_enough = ends[0] == before and ends[1] >= after
     return is_enough and outputs == window.outputs(length + sum(ends), Padding.VALID)
 
@@ -97,8 +95,8 @@ def _channels_of(g: Editor, constant: Tensor, kept: slice) -> Tensor:
     return replace(cut, quantization=Quantization.of(q.scales[kept], zero_points[kept]))
 
 
-def _cropped(op: Slice, g: Editor, *, as_usual: bool) -> Sequence[Tensor]:
-    """With `as_usual`, accepts only a shape that a convolution maps back to the input's."""
+def _cropped(op: Slice, g: Editor, *, invertible_only: bool) -> Sequence[Tensor]:
+    """With `invertible_only`, declines unless a convolution maps the new shape back to x's."""
     conv = g.match_producer(op.x, TransposeConv)
     g.constant(op.begin, None)
     g.constant(conv.output_shape, None)
@@ -117,12 +115,14 @@ def _cropped(op: Slice, g: Editor, *, as_usual: bool) -> Sequence[Tensor]:
     for padding in (conv.padding, Padding(1 - conv.padding)):
         (result,) = g.rebuilt(conv, shape, weights, conv.x, bias, padding=padding)
         trial = g.match_producer(result, TransposeConv)
-        if [trial.cropped(1), trial.cropped(2)] == wanted and (not as_usual or _is_usual(trial)):
+        if [trial.cropped(1), trial.cropped(2)] == wanted and (
+            not invertible_only or _inverts_a_convolution(trial)
+        ):
             return [result]
     decline("neither SAME nor VALID crops in that way")
 
 
-def _is_usual(conv: TransposeConv) -> bool:
+def _inverts_a_convolution(conv: TransposeConv) -> bool:
     sides = zip(conv.window_axes, conv.x.shape[1:3], conv.output.static_shape[1:3], strict=True)
     return all(
         (conv.padding is Padding.SAME or after >= window.span)
@@ -134,10 +134,10 @@ def _is_usual(conv: TransposeConv) -> bool:
 @rule("fuse_slice_with_tconv", Slice, use=Use.DEFAULT)
 def fuse_crop(op: Slice, g: Editor) -> Sequence[Tensor]:
     """SLICE(TRANSPOSE_CONV(x)) = a smaller TRANSPOSE_CONV(x), if SAME or VALID crops like that"""
-    return _cropped(op, g, as_usual=True)
+    return _cropped(op, g, invertible_only=True)
 
 
 @rule("fuse_slice_with_tconv", Slice)
 def fuse_any_crop(op: Slice, g: Editor) -> Sequence[Tensor]:
     """If asked for by name: also to shapes that do not suit the stride, which LiteRT refuses."""
-    return _cropped(op, g, as_usual=False)
+    return _cropped(op, g, invertible_only=False)

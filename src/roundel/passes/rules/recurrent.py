@@ -23,7 +23,7 @@ from roundel.passes.engine.decompose import Expansion, expand, initial_value
 from roundel.passes.engine.editor import decline, require
 from roundel.passes.engine.registry import FOR_LITERT, Effect, preparation
 
-#: A longer sequence would become more nodes than any engine cares for.
+#: A longer sequence is not unrolled, since it would become too many nodes.
 _MAX_UNROLLED_STEPS = 2048
 
 
@@ -140,9 +140,8 @@ def gru(model: Model) -> Model:
 def _attention_step(op: Attention, b: Expansion) -> Tensor:
     _, rows, heads, width = op.keys.static_shape
     x, position = b.reshaped(op.x, 1, -1), b.reshaped(op.position, 1)
-    position = (
-        position if position.dtype is DType.INT32 else b.add("CAST", position, dtype=DType.INT32)
-    )
+    if position.dtype is not DType.INT32:
+        position = b.add("CAST", position, dtype=DType.INT32)
     query = b.reshaped(_dense(b, x, op.q_proj), 1, heads, -1, width)
     key, value = (b.reshaped(_dense(b, x, op.kv_proj, n), 1, 1, heads, width) for n in range(2))
     sines, cosines = (b.reshaped(table, width) for table in (op.sines, op.cosines))

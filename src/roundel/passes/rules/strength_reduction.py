@@ -86,7 +86,7 @@ def merge_means(op: Mean, g: Editor) -> Tensor:
 def channel_shuffle_to_gather(op: Reshaping, g: Editor) -> Tensor:
     """RESHAPE(TRANSPOSE(RESHAPE(x))) = GATHER(x), if it shuffles the groups of an image's channels
 
-    Unlike the three, a GATHER lets a transpose pass, so the whole network can stay in NHWC.
+    Unlike those three operators, a GATHER lets a transpose pass, so the network can stay in NHWC.
     """
     divided, order = match_transpose(g, op.x)
     x = match_reshape(g, divided).x

@@ -24,7 +24,7 @@ from roundel.passes.engine.rewrite_builder import DeclinedError
 _SHUFFLED_ROWS = 16
 #: What ONE puts in place of a negative gamma.
 _MIN_GAMMA = 1e-10
-#: Stands in for a gamma of zero, which nothing can be divided by.
+#: Replaces a gamma of zero, to avoid a division by zero.
 _NEARLY_ZERO = 1e-20
 #: Adding more than this to a residual branch and taking it away again would round the branch.
 _MAX_RESIDUAL_SHIFT = 64

@@ -4,7 +4,6 @@ Such a function cannot tell the compiler its outputs' shapes, so they come from 
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from roundel.ops import OPERATORS
 from roundel.ops.control.custom_call import CALLEE, SIZE_RULES, CallCustom, SizeRule
 from roundel.ops.control.ethos_u import is_ethos_u
 from roundel.ops.core.user_defined import UserOperator
+from roundel.passes.engine.decompose import with_nodes_replaced
 
 #: The most axes that `nnfw_tensorinfo` holds.
 MAX_RANK = 6
@@ -42,8 +42,7 @@ def with_calls(model: Model, describe: Callable[[CustomCall], tuple[bytes, Hasha
         handle = handles.setdefault(stored, Tensor.constant("", np.frombuffer(stored, np.uint8)))
         return call_node(node, handle, node.operands, node.outputs, rules, callee)
 
-    graphs = tuple(replace(graph, nodes=tuple(map(lowered, graph.nodes))) for graph in model.graphs)
-    return replace(model, graphs=graphs) if handles else model
+    return with_nodes_replaced(model, lambda node: [lowered(node)])
 
 
 def call_node(
@@ -60,8 +59,7 @@ def call_node(
 
 def all_outputs_follow_inputs(model: Model) -> bool:
     """Whether no size of a custom operator's output is a number, which resizing might outdate."""
-    nodes = (node for graph in model.graphs for node in graph.nodes)
-    outputs = (rules for node in nodes for rules in node.extras.get(SIZE_RULES, ()))
+    outputs = (rules for node in model.all_nodes for rules in node.extras.get(SIZE_RULES, ()))
     return not any(isinstance(rule, int) for rules in outputs for rule in rules)
 
 

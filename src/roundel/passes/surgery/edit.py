@@ -168,7 +168,8 @@ def _parse_shapes(text: str) -> list[list[int]] | dict[str, list[int]]:
             shapes.append([int(dim) for dim in found[2].replace(",", " ").split()])
         except ValueError as error:
             raise refusal from error
-        names += [found[1].strip()] if found[1] else []
+        if found[1]:
+            names.append(found[1].strip())
         end = found.end()
     if end < len(text) or not shapes or (names and len(set(names)) < len(shapes)):
         raise refusal

@@ -1,11 +1,11 @@
-"""Makes a model of some nodes of another's main graph. Editing and partitioning both end here."""
+"""Extracts some nodes of a main graph as a model of their own, for editing and partitioning."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from roundel.formats.flatbuffer.calls import called_graphs, with_only_graphs
+from roundel.formats.flatbuffer.calls import called_graphs, reachable_graphs, with_only_graphs
 from roundel.formats.flatbuffer.tensors import (
     named_indices,
     reindexed,
@@ -61,7 +61,7 @@ def _state_of(node: Node) -> set[Tensor]:
 
 
 class Extractor:
-    """Extracts submodels, each in time for its own nodes only, so a model can be cut into many."""
+    """Extracts submodels, each in time linear in its own size, so a model can be cut into many."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -126,13 +126,9 @@ class Extractor:
         """
         model = self.model
         main, moved = self._main(tuple(inputs), tuple(outputs), tuple(nodes), names or {})
-        entries = {signature.graph for signature in signatures} - {0}
-        callers = [*nodes, *(node for number in entries for node in model.graphs[number].nodes)]
         updated = tuple(s if s.graph else _updated_signature(s, main) for s in signatures)
-        extracted = with_only_graphs(
-            replace(model, graphs=(main, *model.graphs[1:]), signatures=updated),
-            {0} | entries | called_graphs(model, callers),
-        )
+        whole = replace(model, graphs=(main, *model.graphs[1:]), signatures=updated)
+        extracted = with_only_graphs(whole, reachable_graphs(whole, whole.entry_points))
         # TFLite's own metadata describes the inputs and outputs in order.
         extracted = without_metadata(extracted.rewired(moved), BY_POSITION | {"TFLITE_METADATA"})
         return with_shapes(extracted, {tensor: tensor.shape for tensor in extracted.main.inputs})

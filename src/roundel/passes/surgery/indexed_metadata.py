@@ -15,7 +15,7 @@ BY_POSITION = MEMORY_PLANS | {"ONE_op_table", "ONE_source_table", "model_control
 
 
 def without_metadata(model: Model, names: Collection[str]) -> Model:
-    if OFFLINE_PLAN in names and any(is_ethos_u(n) for graph in model.graphs for n in graph.nodes):
+    if OFFLINE_PLAN in names and any(map(is_ethos_u, model.all_nodes)):
         raise UnsupportedError(
             "cannot change a model that Vela has compiled, whose commands rely on its memory plan",
             remedy="change the model from before Vela, and compile that again",

@@ -58,11 +58,8 @@ def _hosts_of_constants(
         served = {consumer for tensor in node.outputs for consumer in use_def.consumers(tensor)}
         is_constant = all(t.data is not None or t in prepared for t in node.operands)
         is_free = node not in tied and inputs.isdisjoint(node.operands)
-        if (
-            is_constant
-            and is_free
-            and [backends[consumer] for consumer in served] == [backends[node]]
-        ):
+        serves_one_node = [backends[consumer] for consumer in served] == [backends[node]]
+        if is_constant and is_free and serves_one_node:
             hosts[node] = served.pop()
             prepared.update(node.outputs)
     for node in reversed(hosts):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from roundel.errors import ModelError, RoundelError, UnsupportedError, located
-from roundel.formats.flatbuffer.calls import called_graphs
+from roundel.formats.flatbuffer.calls import reachable_graphs
 from roundel.ir import Graph, Model, Node, Shape, Symbol, Tensor
 from roundel.ir.dims import format_shape, is_static, size_hint
 from roundel.ops import Operator
@@ -31,15 +31,13 @@ def infer_declared_shapes(
     changed = {tensor for tensor, shape in pairs if shape != tensor.shape}
     declared = _DeclaredShapes({str(node) for node, _ in infer(graph).unsupported})
     # A subgraph that another signature also runs must still take that one's shapes.
-    entries = {signature.graph for signature in model.signatures} - {0}
-    callers = (node for number in entries for node in model.graphs[number].nodes)
-    for number in entries | called_graphs(model, callers):
+    for number in reachable_graphs(model, set(model.entry_points) - {0}):
         declared.shapes.update((t, t.shape) for t in model.graphs[number].tensors if t.data is None)
     try:
         declared.visit(graph, shapes, changed)
     except RoundelError as error:
-        nodes = (node for inner in model.graphs for node in inner.nodes)
-        if error.places and error.places[-1] in map(str, filter(_is_fixed_reshape, nodes)):
+        reshapes = map(str, filter(_is_fixed_reshape, model.all_nodes))
+        if error.places and error.places[-1] in reshapes:
             error.remedy = _RESHAPE_REMEDY
         raise
     return declared.shapes

@@ -30,7 +30,7 @@ def sparsified(
     `block_size` cuts the axes in `block_map`, by default the last ones, into dense blocks.
     `traversal_order` lists the axes and then, numbered after them, those of a block.
     """
-    named = [t for graph in model.graphs for t in graph.tensors if t.name == name]
+    named = [tensor for tensor in model.all_tensors if tensor.name == name]
     if not named:
         raise OptionError(f"there is no tensor {name!r:.80}")
     swaps = {t: _sparse(t, formats, traversal_order, block_size, block_map) for t in named}
@@ -94,9 +94,8 @@ def _tree(dense: Array, kinds: Sequence[str]) -> tuple[Array, list[Record]]:
         segments = np.concatenate([[0], kept.sum(axis=1).cumsum()])
         for name, numbers in (("array_segments", segments), ("array_indices", np.nonzero(kept)[1])):
             vector = Record("Int32Vector", {"values": numbers.astype(np.int32)})
-            fields[f"{name}_type"], fields[name] = (
-                (_INT32_VECTOR, vector) if kind == "s" else (0, None)
-            )
+            fields[f"{name}_type"] = _INT32_VECTOR if kind == "s" else 0
+            fields[name] = vector if kind == "s" else None
         levels.append(Record("DimensionMetadata", fields))
         branches = children[kept]
     return branches.reshape(-1), levels

@@ -48,9 +48,10 @@ def _list_write(node: Node, producers: Producers) -> list[Node]:
 
 
 def _update(items: Tensor, index: Tensor, item: Tensor, result: Tensor) -> list[Node]:
-    """DYNAMIC_UPDATE_SLICE would clamp an index out of range, so a GATHER fails on one first.
+    """Returns the nodes of a DYNAMIC_UPDATE_SLICE whose index is checked.
 
-    That takes the zeros for the other axes from a table of one row, at `index // length`.
+    The operator itself would clamp an index that is out of range. So a GATHER, which fails on one,
+    takes the zeros for the other axes from a table of one row, at `index // length`.
     """
     rank = item.rank
 
