@@ -1,5 +1,8 @@
 """Checks each GGML format: its meaning against the `gguf` library, its kernels and its storage."""
 
+import gc
+import weakref
+
 import gguf
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from roundel.compiler.pipeline import compile_declared
 from roundel.errors import ModelError, UnsupportedError
 from roundel.formats.flatbuffer.dialect import Dialect
 from roundel.formats.flatbuffer.writer import serialize
+from roundel.formats.onnx.blockwise import blockwise_constant
 from roundel.ir import DType
 from roundel.ir.ggml_blocks import GgmlFormat
 from roundel.kernels.low_bit.ggml_packing import panels_of
@@ -52,6 +56,19 @@ def test_packing_grows_a_matrix_by_at_most_a_fifth(dtype):
     weights = block_matrix(Sketch(), dtype, 32, 3)
     packed = panels_of(weights.decoded, TARGETS["avx2"].isa).stream.buffer.value
     assert weights.data.size <= packed.nbytes <= 1.2 * weights.data.size
+
+
+def test_packing_does_not_keep_a_matrix_alive():
+    codes, scales = np.ones((8, 32), np.int8), np.ones((8, 1), np.float32)
+    matrices = [
+        blockwise_constant("weights", codes, 4, 32, scales, None).decoded,
+        block_matrix(Sketch(), DType.GGML_Q4_0, 8, 1).decoded,
+    ]
+    references = list(map(weakref.ref, matrices))
+    while matrices:
+        panels_of(matrices.pop(), TARGETS["avx2"].isa)
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_a_large_table_that_is_also_the_head_is_packed_once_and_never_decoded(monkeypatch):

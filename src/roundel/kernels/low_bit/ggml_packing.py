@@ -197,8 +197,11 @@ def _blockwise_panels(weights: Tensor, blocks: Blocks, isa: Isa) -> GgmlPanels:
         offset_bytes=0 if blocks.zero_points is None else 4,
     )
 
+    # If `pack` held the tensor itself, its entry in `_packed` would keep it alive for ever.
+    source = replace(weights)
+
     def pack() -> Iterator[Array]:
-        for codes, scales, zero_points in pieces_of(weights):
+        for codes, scales, zero_points in pieces_of(source):
             stored = codes + np.int8(microkernel.weight_offset) if bits < 8 else codes
             # The weights that share a byte lie evenly spaced among the 32.
             by_byte = stored.reshape(-1, 8 // bits, panels.code_bytes).transpose(0, 2, 1)
