@@ -13,7 +13,7 @@ import numpy as np
 
 from roundel.ir import DType
 from roundel.ir.dims import size_hint
-from roundel.kernels.conv.depthwise_dot import DepthwiseDot
+from roundel.kernels.conv.depthwise_dot_plan import depthwise_dot
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
@@ -50,16 +50,14 @@ def depthwise(
     """Picks and builds a depthwise kernel. Weights are [channels, height, width, 1]."""
     in_bytes = window.image.element.bits == 8 and operands.output_type is not DType.INT16
     by_dot = in_bytes and operands.multiplier and operands.is_packable
-    if by_dot and DepthwiseDot.suits(target, window, operands):
-        return DepthwiseDot.of(target, window, operands, make_epilogue)
+    if by_dot and (kernel := depthwise_dot(target, window, operands, make_epilogue)):
+        return kernel
     in_vectors = target.isa.lanes > 1 and not target.options.minimize_ram
     min_accumulators = _RESCALED_TOGETHER if in_vectors and in_bytes and operands.multiplier else 1
     rows, columns, unrolled = _choose_tile(target, window, min_accumulators)
     if operands.is_packable:
-        (bias, expression), zero_point = (
-            operands.fold_zero_points(target, window.image.stored_offset),
-            0,
-        )
+        bias, expression = operands.fold_zero_points(target, window.image.stored_offset)
+        zero_point = 0
     else:
         bias, expression = operands.initial_accumulators, operands.output_expression(RESULT)
         zero_point = operands.input_zero_point + window.image.stored_offset
@@ -70,7 +68,6 @@ def depthwise(
         weights, element = View.half_constant(weights), F16
     band_multiple = _ONE_ROW_TILE_BAND if target.isa.hoists_loads else rows
     window = window.banded(target, _band_bytes(target, window), band_multiple, element)
-    tile = (rows, columns), unrolled
     return Depthwise(
         window,
         make_epilogue(expression),
@@ -78,7 +75,8 @@ def depthwise(
         bias,
         zero_point,
         operands.accumulator_type,
-        *tile,
+        (rows, columns),
+        unrolled,
     )
 
 
@@ -152,6 +150,7 @@ def _choose_tile(
     latency = 4 if isinstance(outputs[1], int) else 8
 
     def loads(rows: int, columns: int) -> float:
+        """Estimates a tile's time, which its loads, its multiplies or their latency bound."""
         ys = {
             y * row_axis.stride + t * row_axis.dilation
             for y, t in itertools.product(range(rows), range(tap_rows))
@@ -171,6 +170,7 @@ def _choose_tile(
         column_parts: list[tuple[int, float]]
         row_parts = [(tile[0], height // tile[0]), (1, height % tile[0])]
         column_parts = [(tile[1], width // tile[1]), (width % tile[1], min(width % tile[1], 1))]
+        # The size of the code, in unrolled pixels.
         code = width % tile[1] + tile[1]
         if not isinstance(outputs[0], int):
             row_parts = _average_parts(height, (tile[0], 1))
@@ -179,7 +179,8 @@ def _choose_tile(
             column_parts, code = _average_parts(width, widths), sum(widths)
         parts = [(a * b, r, c) for (r, a), (c, b) in itertools.product(row_parts, column_parts)]
         # A range of rows can always leave single ones, so their code is there even if unused.
-        code *= tile[0] + 1 if tile[0] > 1 else 1
+        if tile[0] > 1:
+            code *= tile[0] + 1
         return sum(count * loads(r, c) for count, r, c in parts) * (1 + _CODE_PENALTY * code)
 
     free_registers = min(target.isa.registers - taps - 2, 3 * target.isa.unroll_budget // 2 // taps)

@@ -10,28 +10,21 @@ NEON without SDOT uses the same loops, but multiplies the taps as they are, two 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from roundel.ir import Array
-from roundel.ir.dims import is_static
 from roundel.kernels.arithmetic.narrowing import Narrowing, VectorGroup
 from roundel.kernels.epilogue import Epilogue, contiguous_runs, load_block
-from roundel.kernels.expression import RESULT, Expression, Result, compute, with_result
+from roundel.kernels.expression import Expression, Result, compute
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
-from roundel.kernels.gemm.microkernels.neon import NeonInt8MullMicrokernel
-from roundel.kernels.gemm.operands import GemmOperands, byte_offset
 from roundel.kernels.images.window import Band, Window
 from roundel.kernels.images.windowed import Windowed
-from roundel.kernels.kernel import KernelBuilder, map_views
+from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View, require_static
-from roundel.lang import I8, I16, I32, U8, Index, Pointer, Value, Variable, concatenate
+from roundel.lang import I16, I32, U8, Index, Pointer, Value, Variable, concatenate
 from roundel.lang.shuffles import interleaved
-from roundel.lang.targets import Isa, Target
 from roundel.lang.targets.arm import halves, widening_multiply
 from roundel.lang.types import lanes_for
 
@@ -39,10 +32,6 @@ from roundel.lang.types import lanes_for
 Quad = tuple[tuple[int, int], ...]
 #: For each quad, its vectors.
 ByQuad = Sequence[Sequence[Value]]
-#: Larger filters get a loop, with one filter row in each iteration.
-_MAX_UNROLLED_QUADS = 10
-#: The accumulators, and the vectors that are being interleaved.
-_WORKING_REGISTERS = 12
 
 
 class Strip(NamedTuple):
@@ -53,67 +42,12 @@ class Strip(NamedTuple):
     pitch: int
 
 
-def _quads(isa: Isa, window: Window) -> tuple[tuple[Quad, ...], int]:
-    """Groups the taps in fours. Also returns how often a loop repeats them down the filter."""
-    height, width = window.row_axis.taps, window.column_axis.taps
-
-    def in_fours(taps: Sequence[tuple[int, int]]) -> list[Quad]:
-        return [tuple(taps[first : first + 4]) for first in range(0, len(taps), 4)]
-
-    rows = [[(y, x) for x in range(width)] for y in range(height)]
-    by_row = [quad for row in rows for quad in in_fours(row)]
-    mixed = in_fours([tap for row in rows for tap in row])
-    if len(by_row) <= min(len(mixed), 3):
-        return tuple(by_row), 1
-    # A quad within one row serves several outputs down the strip, if registers can keep it.
-    leading = [tuple(row[:4]) for row in rows]
-    by_row = leading + in_fours([tap for row in rows for tap in row[4:]])
-    can_keep = isa.dot_input == U8 and 4 * height + _WORKING_REGISTERS <= isa.registers
-    if can_keep and len(by_row) == len(mixed) <= _MAX_UNROLLED_QUADS:
-        return tuple(by_row), 1
-    if len(mixed) <= _MAX_UNROLLED_QUADS:
-        return tuple(mixed), 1
-    return tuple(in_fours(rows[0])), height
-
-
-def _sideways_strips(target: Target, window: Window) -> int:
-    """Returns how many strips should move along rows, which suits a thread's few rows.
-
-    Down a column, the CPU's prefetcher would run on into the rows of the next thread. A narrow last
-    strip still goes that way, since it needs many adjacent pixels to fill its vector.
-    """
-    is_square = window.row_axis.taps == window.column_axis.taps
-    if target.options.threads == 1 or not is_square or not is_static(window.image.shape[-2:]):
-        return 0
-    size = 4 * target.isa.lanes
-    whole, rest = divmod(require_static(window.image.shape[-1]), size)
-    return whole + (rest > size // 2)
-
-
-def _weight_offset(isa: Isa, operands: GemmOperands) -> int | None:
-    """Returns the offset that brings the weights into the instruction's range, if any does."""
-    filters, least = (
-        operands.filters,
-        -128 if isa.dot_input else NeonInt8MullMicrokernel.min_weight,
-    )
-    return 0 if filters.dtype == np.int8 and filters.min() >= least else byte_offset(filters, least)
-
-
-def _lane_channels(isa: Isa, channels: int) -> Array:
-    """Returns the channel of each 32-bit lane, as [strip, lane]. Unused lanes get `channels`."""
-    size = 4 * isa.lanes
-    order = np.array(isa.narrow_order)
-    strips = []
-    for first in range(0, channels, size):
-        length = min(size, channels - first)
-        within = order % lanes_for(length)
-        strips.append(np.where(within < length, first + within, channels))
-    return np.array(strips)
-
-
 @dataclass(frozen=True)
 class DepthwiseDot(Windowed):
+    """The kernel, with its constants as `depthwise_dot_plan` packs them."""
+
     quads: tuple[Quad, ...]
+    #: How many times a loop applies the quads, each time one filter row lower.
     repeats: int
     #: [strip, repeat, quad, vector, bytes]
     weights: View
@@ -124,56 +58,6 @@ class DepthwiseDot(Windowed):
     #: How many of the first strips move along rows. Their filters are packed transposed.
     sideways_strips: int = 0
 
-    @staticmethod
-    def suits(target: Target, window: Window, operands: GemmOperands) -> bool:
-        has_instruction = target.isa.dot_input or target.isa.has_lane_multiply
-        is_narrow = window.column_axis.taps <= 4 * _MAX_UNROLLED_QUADS
-        return bool(has_instruction and is_narrow) and _weight_offset(target.isa, operands) not in (
-            None,
-            -128,
-        )
-
-    @classmethod
-    def of(
-        cls,
-        target: Target,
-        window: Window,
-        operands: GemmOperands,
-        make_epilogue: Callable[[Expression], Epilogue],
-    ) -> DepthwiseDot:
-        # A strip touches only its own channels, so a band can be larger than the cache.
-        window = window.banded(
-            target, 4 * target.options.cache_bytes, 4, target.isa.dot_input or I8
-        )
-        quads, repeats = _quads(target.isa, window)
-        offset = _weight_offset(target.isa, operands) or 0
-        filters = np.pad(operands.filters[..., 0] + np.int16(offset), [(0, 1), (0, 0), (0, 0)])
-        lanes = _lane_channels(target.isa, len(filters) - 1)
-        weights = np.zeros((len(lanes), repeats, len(quads), lanes.shape[1], 4), np.int8)
-        sideways, by_strip = _sideways_strips(target, window), filters[lanes]
-        if sideways:
-            by_strip[:sideways] = by_strip[:sideways].swapaxes(2, 3).copy()
-        for number, quad in enumerate(quads):
-            for place, (row, column) in enumerate(quad):
-                taps = by_strip[:, :, row : row + repeats, column]
-                weights[:, :, number, :, place] = taps.transpose(0, 2, 1)
-
-        def by_lane(view: View) -> View:
-            assert view.value is not None
-            return View.constant(np.take(view.value, lanes, mode="clip"))
-
-        bias, expression = operands.fold_zero_points(target, window.stored_offset)
-        assert bias is not None
-        # Only a lookup may be fused after the layer, so its parameters are the same for all lanes.
-        fused = make_epilogue(RESULT)
-        lookup = map_views(fused.expression, lambda view: view.restrided(lanes.shape, (0, 0)))
-        epilogue = Epilogue(fused.output, with_result(lookup, map_views(expression, by_lane)))
-        weights = weights if target.isa.dot_input else weights.swapaxes(3, 4)
-        packed = View.constant(weights.reshape(*weights.shape[:3], 4, -1))
-        by_taps = np.tile(np.tri(4, dtype=np.int8) * np.int8(-offset), target.isa.lanes)
-        offsets = View.constant(by_taps) if offset else None
-        return cls(window, epilogue, quads, repeats, packed, by_lane(bias), offsets, sideways)
-
     def emit(self, builder: KernelBuilder) -> None:
         width, channels = map(builder.size, self.epilogue.output.shape[-2:])
         size, emitter = 4 * builder.isa.lanes, _StripEmitter
@@ -183,7 +67,9 @@ class DepthwiseDot(Windowed):
             for channel, length in builder.sweep(0, channels, size):
                 pitch, kernel, along = lanes_for(length), self, band
                 across: tuple[Index, Index] = 0, width
-                if (0 if length == size else channels // size) < self.sideways_strips:
+                # The whole strips share one loop, so the first stands for them all.
+                strip_number = 0 if length == size else channels // size
+                if strip_number < self.sideways_strips:
                     corner = self.window.corner(builder, band, 0, 0)
                     kernel, along = self._transposed(), Band(band.batch, 0, width, corner)
                     across = band.first, band.end
@@ -258,8 +144,11 @@ class _StripEmitter:
         weights: ByQuad,
         offsets: dict[int, Value],
     ) -> None:
-        corrections = [[offsets[len(quad)]] * 4 for quad in self.kernel.quads] if offsets else []
-        for vectors, factors in zip([*inputs, *inputs], [*weights, *corrections], strict=False):
+        terms = list(zip(inputs, weights, strict=True))
+        if offsets:
+            corrections = [[offsets[len(quad)]] * 4 for quad in self.kernel.quads]
+            terms += zip(inputs, corrections, strict=True)
+        for vectors, factors in terms:
             for accumulator, x, w in zip(accumulators, vectors, factors, strict=True):
                 accumulator.value = self.builder.isa.dot(accumulator.value, x, w)
 
@@ -295,6 +184,7 @@ class _StripEmitter:
     def _runs(self, pixel_stride: int) -> list[list[int]]:
         """Groups the strip's pixels into runs that lie in memory as they do in the vector."""
         pixels, channels, pitch = self.strip
+        # Pixels with spare lanes must each be a run, which any stride but the pitch ensures.
         stride = pixel_stride if channels == pitch else pitch + 1
         return list(contiguous_runs((pixel * stride, pitch) for pixel in range(pixels)))
 
@@ -415,8 +305,10 @@ class _StreamingStripEmitter(_MullStripEmitter):
             positions, places = zip(*taps[first : first + 2], strict=True)
             inputs = self._taps(corner, positions)
             self._accumulate(accumulators, [inputs], [[p.load(self.size) for p in places]], {})
-            for x in inputs if self.kernel.offsets else ():
-                input_sums = [s + h.to(I16) for s, h in zip(input_sums, halves(x), strict=True)]
+            if self.kernel.offsets:
+                for x in inputs:
+                    pairs = zip(input_sums, halves(x), strict=True)
+                    input_sums = [total + half.to(I16) for total, half in pairs]
             self.builder.schedule_barrier(*(total.value for total in accumulators))
         if offsets := self._offsets():
             for half, sums in enumerate(input_sums):

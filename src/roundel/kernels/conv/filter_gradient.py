@@ -36,10 +36,8 @@ class ConvFilterGradient(Kernel):
         cls, target: Target, patches: View, gradient: View, output: View
     ) -> "ConvFilterGradient":
         """Splits the last axis of taps into rows of a size that suits the registers."""
-        microkernel, (taps, channels) = (
-            Microkernel(target.isa),
-            map(require_static, output.shape[-2:]),
-        )
+        microkernel = Microkernel(target.isa)
+        taps, channels = map(require_static, output.shape[-2:])
         tiles = [
             (length, blocks_of(min(count * target.isa.lanes, channels), target.isa.lanes))
             for count in range(1, _MAX_BLOCKS + 1)
@@ -100,10 +98,8 @@ class ConvFilterGradient(Kernel):
         length: int,
     ) -> None:
         patches, gradient = self.patches, self.gradient
-        taps, blocks = (
-            range(require_static(self.output.shape[-2])),
-            blocks_of(length, builder.isa.lanes),
-        )
+        taps = range(require_static(self.output.shape[-2]))
+        blocks = blocks_of(length, builder.isa.lanes)
         corner = builder.pointer(self.output, [*place, 0, channel])
         addresses = {
             (t, b): corner + (t * require_static(self.output.strides[-2]) + b.start)

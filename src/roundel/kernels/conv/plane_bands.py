@@ -14,7 +14,7 @@ from roundel.lang import Index, minimum
 
 @dataclass(frozen=True)
 class PlaneBands(Windowed):
-    """Images are dense. The window's `band_rows` is how many output rows the plane serves."""
+    """The base of those kernels, for dense images. A plane serves one band of output rows."""
 
     #: The padding, as the plane stores it.
     fill: View
@@ -55,7 +55,7 @@ class PlaneBands(Windowed):
         copied_again = max(row_axis.span / row_axis.stride - 1, 0)
         bands = ceil_div(rows, require_static(self.window.band_rows or rows))
         overhead = copied_again * self.copy_share + self.band_cost / width
-        return rows + -rows % self.grain + bands * overhead
+        return ceil_div(rows, self.grain) * self.grain + bands * overhead
 
     @property
     def overwritable(self) -> Sequence[View]:

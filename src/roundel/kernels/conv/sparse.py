@@ -25,7 +25,9 @@ from roundel.lang.shuffles import transposed
 from roundel.lang.targets import Isa, Target
 
 # Costs are counted in multiply-adds of whole vectors, for a vector of pixels.
+#: For transposing one input or output channel.
 _CHANNEL_COST = 9
+#: The sparse kernel must cost less than this share of the dense GEMM.
 MAX_RELATIVE_COST = 0.85
 
 
@@ -85,10 +87,8 @@ class SparseConv(Kernel):
         positions = [builder.unravel(minimum(builder.index(first), last), shape)]
         one, zero = builder.index(1), builder.index(0)
         for n in range(1, builder.isa.lanes):
-            position, carry = (
-                list(positions[-1]),
-                select(builder.index(first + n) <= last, one, zero),
-            )
+            position = list(positions[-1])
+            carry = select(builder.index(first + n) <= last, one, zero)
             for axis in reversed(range(len(shape))):
                 moved = position[axis] + carry
                 wraps = moved.equals(builder.size(shape[axis]))
@@ -162,16 +162,16 @@ def sparse(
         or target.options.bfloat16
     ):
         return None
-    pixels, filters = (
-        size_hint(product(x.shape[:-1])),
-        operands.filters.reshape(channels, depth),
-    )
+    pixels = size_hint(product(x.shape[:-1]))
+    filters = operands.filters.reshape(channels, depth)
     cost = np.count_nonzero(filters) * weight_cost + (depth + channels) * _CHANNEL_COST
-    dense_cost = pixels * depth * (channels + -channels % target.isa.lanes)
-    if cost * (pixels + -pixels % size) >= MAX_RELATIVE_COST * dense_cost:
+    dense_cost = pixels * depth * ceil_div(channels, target.isa.lanes) * target.isa.lanes
+    if cost * ceil_div(pixels, size) * size >= MAX_RELATIVE_COST * dense_cost:
         return None
     outputs, inputs = np.nonzero(filters)
     guard = FiniteGuard.new()
+    # Viewing only their first entries keeps the count of weights out of the cache key. A spare
+    # entry ensures that there is a first.
     kernel = SparseConv(
         x,
         View.constant(np.searchsorted(outputs, np.arange(channels + 1)).astype(np.int32)),

@@ -46,10 +46,13 @@ from roundel.ops.nn.weighted import Arithmetic
 _POINT_COST = {2: 4, 4: 6}
 #: Weights beyond the caches arrive at this rate, and hold up the products if those are faster.
 _STREAMED_BYTES = 5
+#: Weights up to this many times the L1 cache stay in the caches.
 _CACHED_WEIGHTS = 32
 #: Winograd must cost less than this share of the direct GEMM, to repay its larger code and weights.
 MAX_RELATIVE_COST = 0.8
+#: For starting the three stages.
 _FIXED_COST = 4000
+#: The fewest tiles that go through the stages together, in a band of whole rows.
 _TILES_IN_A_BAND = 14
 #: Transformed weights up to this many times the L1 cache can be read again for each chunk.
 _CHUNKED_WEIGHTS = 128
@@ -65,8 +68,8 @@ class _Rate(NamedTuple):
 def _rates(op: Convolution, target: Target) -> tuple[_Rate, _Rate]:
     """Returns the rates of the direct GEMM and of the GEMM in the Winograd domain."""
     if op.arithmetic is Arithmetic.FLOAT:
-        # Winograd stays in float32, where its rival may have twice the lanes.
-        return _Rate(2, 2) if target.options.float16 else _Rate(1, 4), _Rate(1, 4)
+        # Winograd stays in float32, where the direct GEMM may have twice the lanes.
+        return (_Rate(2, 2) if target.options.float16 else _Rate(1, 4)), _Rate(1, 4)
     isa = target.isa
     in_int16 = _Rate(2 if isa.has_int16_dot else 1, 2)
     if isa.dot_input:
@@ -74,11 +77,11 @@ def _rates(op: Convolution, target: Target) -> tuple[_Rate, _Rate]:
     if isa.multiplies_byte_pairs:
         return _Rate(2.2, 1), in_int16
     # NEON multiplies 16 pairs of bytes in three instructions, and the others widen them.
-    return _Rate(4 / 3, 1) if isa.has_lane_multiply else in_int16, in_int16
+    return (_Rate(4 / 3, 1) if isa.has_lane_multiply else in_int16), in_int16
 
 
 def choose_transforms(op: Convolution, target: Target) -> Transforms | None:
-    """Returns those of the best output tile, or None if Winograd does not apply or is slower."""
+    """Returns the best tile size's transforms, or None if Winograd does not apply or is slower."""
     is_plain = op.window_axes == (WindowAxis(3), WindowAxis(3))
     is_constant = all(tensor.is_constant for tensor in op.node.operands[1:])
     if (
@@ -140,6 +143,7 @@ def winograd(
     make_epilogue: Callable[[Expression], Epilogue],
     transforms: Transforms,
 ) -> list[Action]:
+    """Returns the three stages, fused where that helps, and in float the repair of bad tiles."""
     side = transforms.side
     image, outputs, points = window.image, window.outputs, (side + 2) ** 2
     tiles = tuple(ceil_div(length, side) for length in outputs)

@@ -91,7 +91,8 @@ def _value_range(expression: Expression) -> tuple[float, float]:
         return -inf, inf
     lows, highs = zip(*map(_value_range, expression.arguments), strict=True)
     if formula is formulas.clamp:
-        return max(lows[:2]), min(highs[::2])
+        (x_low, least, _), (x_high, _, greatest) = lows, highs
+        return max(x_low, least), min(x_high, greatest)
     keep = min if formula is formulas.minimum else max
     return keep(lows), keep(highs)
 

@@ -21,7 +21,10 @@ _MIN_CHUNK_TILES = 12
 
 @dataclass(frozen=True)
 class WinogradChunks(Kernel):
-    """Its rows are the rows of tiles. Between the stages, a chunk is [tile, 1, point × channel]."""
+    """Runs the three stages on each chunk, which between them is [tile, 1, point × channel].
+
+    Its rows are the rows of tiles.
+    """
 
     input_transform: WinogradInputTransform
     gemm: Kernel

@@ -29,7 +29,7 @@ _SCALES = {2: (1, 2), 4: (9, 6)}
 
 
 class IntegerTransforms(Transforms):
-    """Inputs grow at most a hundredfold, so any from -255 to 255 fit."""
+    """The transforms in int16. Inputs grow at most a hundredfold, so any from -255 to 255 fit."""
 
     operand_type, product_type = DType.INT16, DType.INT32
 

@@ -222,7 +222,9 @@ class WinogradOutputTransform(OutputTransform):
     @property
     def _rows_always_inside(self) -> int:
         height = self.epilogue.output.shape[1]
-        return height % self.side or self.side if isinstance(height, int) else 1
+        if not isinstance(height, int):
+            return 1
+        return height % self.side or self.side
 
     def _block(
         self,
