@@ -41,6 +41,11 @@ from roundel.lang import F32, I32, Index, Pointer, Value, maximum, minimum, sele
 from roundel.lang.targets import Isa
 
 
+def _one_if_few(queries: Dim) -> Dim:
+    """Returns 1 for a decoding step and otherwise 0, as a dimension that may be symbolic."""
+    return dims.is_negative(queries - FEW_QUERIES - 1)
+
+
 @dataclass(frozen=True)
 class KeySplit:
     """Divides a head's keys among threads, whenever there are few queries."""
@@ -77,7 +82,7 @@ class FlashAttention(Kernel):
     def _row_shape(self) -> tuple[Dim, ...]:
         parts = dims.ceil_div(self._query_count, self._block_length)
         if self.split:
-            parts += dims.is_negative(self._query_count - FEW_QUERIES - 1) * (self.split.ranges - 1)
+            parts += _one_if_few(self._query_count) * (self.split.ranges - 1)
         return *self.softmax.output.shape[:-3], parts
 
     @property
@@ -132,7 +137,7 @@ class FlashAttention(Kernel):
     ) -> Iterator[KeyBlock]:
         """Prepares the queries, and yields inside a loop the blocks that start before `stop`."""
         builder = queries.builder
-        self.products.stage(queries)
+        self.products.stage_queries(queries)
         self.softmax.reset(builder, queries.length)
         with builder.loop(start, stop, KEY_BLOCK) as first:
             length = minimum(end - first, KEY_BLOCK)
@@ -150,12 +155,12 @@ class FlashAttention(Kernel):
     def _attend(self, queries: QueryBlock, keys: KeyBlock, packed: PackedKeys) -> None:
         """Merges the attention to one block of keys into the running result."""
         builder, lanes = queries.builder, queries.builder.isa.lanes
-        self.products.score(queries, keys, packed)
+        self.products.multiply_keys(queries, keys, packed)
         with queries.each() as (number, position):
             scores = builder.pointer(self.products.scores, [number])
             if self.score_epilogue.expression is not RESULT:
                 self._scale_and_mask(builder, scores, position, keys)
-            self._hide(builder, scores, position, keys)
+            self._mask_hidden_keys(builder, scores, position, keys)
             greatest = builder.variable(builder.constant(F32.of(lanes), LEAST_FLOAT))
             with builder.loop(0, keys.padded, lanes) as start:
                 greatest.value = maximum(greatest.value, (scores + start).load(lanes))
@@ -164,12 +169,14 @@ class FlashAttention(Kernel):
             maxima = reduce_lanes(builder, self.lane_results, first, count, maximum)
             builder.pointer(self.block_maxima, [first]).store(maxima)
         with builder.loop(0, queries.length) as number:
-            self.products.keep(builder, number, self._exponentials(builder, number, keys))
+            self.products.store_exponentials(
+                builder, number, self._exponentials(builder, number, keys)
+            )
         for first, count in query_vectors(builder, self.block_maxima, queries.length):
             sums = reduce_lanes(builder, self.lane_results, first, count, ReduceOp.SUM.combine)
             maxima = builder.pointer(self.block_maxima, [first]).load(count)
             self.softmax.merge_sums(builder, first, maxima, sums)
-        self.products.weigh(queries, keys, self.softmax)
+        self.products.multiply_values(queries, keys, self.softmax)
 
     def _scale_and_mask(
         self, builder: KernelBuilder, scores: Pointer, position: list[Index], keys: KeyBlock
@@ -180,7 +187,7 @@ class FlashAttention(Kernel):
             writer = EpilogueWriter(builder, self.score_epilogue, [*position, keys.start + start])
             place.store(writer.evaluate(OutputVector((), block, place.load(count, lanes))), count)
 
-    def _hide(
+    def _mask_hidden_keys(
         self, builder: KernelBuilder, scores: Pointer, position: list[Index], keys: KeyBlock
     ) -> None:
         """Gives -inf to the keys outside a query's limits, and to those that pad the block."""
@@ -230,7 +237,7 @@ class MergeKeyBlocks(Kernel):
     @property
     def rows(self) -> Dim:
         *head, group, tokens, _ = self.softmax.output.shape
-        return dims.product(head) * dims.is_negative(group * tokens - FEW_QUERIES - 1)
+        return dims.product(head) * _one_if_few(group * tokens)
 
     def emit(self, builder: KernelBuilder) -> None:
         shape, key_count = self.softmax.output.shape, builder.size(self.key_count)

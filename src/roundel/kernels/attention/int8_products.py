@@ -18,7 +18,7 @@ from roundel.kernels.attention.microkernel import (
     store_left,
 )
 from roundel.kernels.attention.online_softmax import (
-    ROUGH,
+    ROUGH_DEGREE,
     OnlineSoftmax,
     query_vectors,
     reduce_lanes,
@@ -41,6 +41,8 @@ from roundel.ops.numerics.hybrid import KEY_PANEL, MIN_ROW_PEAK
 
 @dataclass(frozen=True)
 class Int8Products(Products):
+    """Multiplies by int8 keys and values, and quantizes the queries and exponentials itself."""
+
     keys: Int8Rows
     values: Int8Rows
     #: The rest is scratch. [query]: its scale, and the sum of its codes.
@@ -55,12 +57,12 @@ class Int8Products(Products):
     weight_scales: View
     inverse_scales: View
 
-    exp_degree = ROUGH
+    exp_degree = ROUGH_DEGREE
 
     def key_multiple(self, isa: Isa) -> int:
         return max(isa.lanes, DOT_DEPTH)
 
-    def stage(self, queries: QueryBlock) -> None:
+    def stage_queries(self, queries: QueryBlock) -> None:
         builder, lanes = queries.builder, queries.builder.isa.lanes
         with queries.each() as (number, position):
             vectors = row_vectors(builder, builder.pointer(self.queries, position), self.depth)
@@ -77,7 +79,7 @@ class Int8Products(Products):
                 builder.pointer(self.staged_queries, [number, column]).store(0)
             builder.pointer(self.query_sums, [number]).store(ReduceOp.SUM.across_lanes(total.value))
 
-    def score(self, queries: QueryBlock, keys: KeyBlock, packed: PackedKeys) -> None:
+    def multiply_keys(self, queries: QueryBlock, keys: KeyBlock, packed: PackedKeys) -> None:
         builder, head, lanes = queries.builder, queries.head, queries.builder.isa.lanes
         steps, stride = round_up(self.depth, DOT_DEPTH) // DOT_DEPTH, KEY_PANEL * DOT_DEPTH
         ahead = KEY_BLOCK * steps * DOT_DEPTH
@@ -106,7 +108,9 @@ class Int8Products(Products):
             is_key = lane_numbers(builder, start) < builder.index(keys.length).to(I32)
             builder.pointer(self.value_scales, [start]).store(select(is_key, loaded, 0.0))
 
-    def keep(self, builder: KernelBuilder, query: Index, exponentials: Exponentials) -> None:
+    def store_exponentials(
+        self, builder: KernelBuilder, query: Index, exponentials: Exponentials
+    ) -> None:
         lanes = builder.isa.lanes
         peak = builder.variable(builder.constant(U32.of(lanes), 0))
         for start, vector in exponentials:
@@ -116,7 +120,7 @@ class Int8Products(Products):
             peak.value = maximum(peak.value, weights.bitcast(U32))
         builder.pointer(self.weight_peaks, [query]).store(peak.value)
 
-    def weigh(self, queries: QueryBlock, keys: KeyBlock, softmax: OnlineSoftmax) -> None:
+    def multiply_values(self, queries: QueryBlock, keys: KeyBlock, softmax: OnlineSoftmax) -> None:
         builder = queries.builder
         self._quantize_weights(builder, queries.length, keys)
         address = partial(self.values.value, builder, queries.head, keys.start)

@@ -32,6 +32,7 @@ class CacheLayout(NamedTuple):
     """The codes of an `Int8Rows` as a graph declares them: [head, key, depth], transposed."""
 
     heads: int
+    #: The most keys that the cache holds.
     room: int
     depth: int
     are_keys: bool
@@ -39,7 +40,7 @@ class CacheLayout(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether the keys fill their panels, and the depth its K steps."""
-        return self.room % KEY_PANEL == self.depth % DOT_DEPTH == 0
+        return self.room % KEY_PANEL == 0 and self.depth % DOT_DEPTH == 0
 
     @property
     def split_shape(self) -> tuple[int, ...]:
@@ -216,5 +217,5 @@ class QuantizeInt8Rows(Kernel):
         shift = builder.index(key % DOT_DEPTH * 8).to(I32)
         own_byte = builder.constant(I32, 0xFF) << shift
         words = place.load(length * DOT_DEPTH, codes.lanes * DOT_DEPTH).bitcast(I32)
-        words = words & ~own_byte | (codes << shift) & own_byte
+        words = (words & ~own_byte) | ((codes << shift) & own_byte)
         place.store(words.bitcast(I8), length * DOT_DEPTH)

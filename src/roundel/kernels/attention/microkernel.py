@@ -31,7 +31,8 @@ def register_tile(isa: Isa) -> tuple[int, int]:
     if isa.has_lane_multiply:
         return (5, 4) if isa.registers >= 32 else (4, 2)
     if isa.lanes == 1:
-        return 4 if isinstance(isa, Microcontroller) and isa.float_registers else 1, 4
+        has_fpu = isinstance(isa, Microcontroller) and isa.float_registers
+        return (4, 4) if has_fpu else (1, 4)
     if isa.registers <= 8:
         return 3, 2
     if isa.hoists_loads:

@@ -21,7 +21,7 @@ from roundel.lang.types import lanes_for
 #: Stands for the maximum of scores that are all -inf, so that subtracting it gives no NaN.
 LEAST_FLOAT = float(np.finfo(np.float32).min)
 #: The degrees at which `exp_of_difference` is within 2e-7 and 2e-4 of the exponential.
-PRECISE, ROUGH = 5, 3
+PRECISE_DEGREE, ROUGH_DEGREE = 5, 3
 
 
 def exp_of_difference(difference: Value, beta: float, degree: int) -> Value:
@@ -122,7 +122,9 @@ class OnlineSoftmax:
         )
         before = running_maxima.load(lanes)
         after = maximum(before, maxima)
-        old, new = (exp_of_difference(m - after, self.beta, PRECISE) for m in (before, maxima))
+        old, new = (
+            exp_of_difference(m - after, self.beta, PRECISE_DEGREE) for m in (before, maxima)
+        )
         running_maxima.store(after)
         running_sums.store(running_sums.load(lanes).muladd(old, sums * new))
         builder.pointer(self.old_factors, [first]).store(old)

@@ -164,6 +164,7 @@ def _kernels(
     limits: KeyLimits,
     make_softmax: Callable[[int], OnlineSoftmax],
 ) -> list[Kernel]:
+    """Returns flash attention, and a merging kernel if threads may have to split the keys."""
     lanes, threads = target.isa.lanes, target.options.threads
     block = require_static(products.scores.shape[0])
     softmax, each = make_softmax(block), padded_queries(block, lanes)

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from roundel.kernels.attention.blocks import FEW_QUERIES, KeyBlock, QueryBlock
 from roundel.kernels.attention.microkernel import Columns, multiply_tile, register_tile, row_tiles
-from roundel.kernels.attention.online_softmax import PRECISE, OnlineSoftmax
+from roundel.kernels.attention.online_softmax import PRECISE_DEGREE, OnlineSoftmax
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View, require_static
 from roundel.lang import F32, Index, Pointer, Value, Variable, minimum
@@ -50,19 +50,21 @@ class Products:
         """Returns the number of keys to a multiple of which a block is padded."""
         return isa.lanes
 
-    def stage(self, queries: QueryBlock) -> None:
+    def stage_queries(self, queries: QueryBlock) -> None:
         """Fills `staged_queries`."""
         raise NotImplementedError
 
-    def score(self, queries: QueryBlock, keys: KeyBlock, packed: PackedKeys) -> None:
+    def multiply_keys(self, queries: QueryBlock, keys: KeyBlock, packed: PackedKeys) -> None:
         """Sets `scores` to the products of the queries and the keys."""
         raise NotImplementedError
 
-    def keep(self, builder: KernelBuilder, query: Index, exponentials: Exponentials) -> None:
-        """Stores one query's exponentials for `weigh`."""
+    def store_exponentials(
+        self, builder: KernelBuilder, query: Index, exponentials: Exponentials
+    ) -> None:
+        """Stores one query's exponentials for `multiply_values`."""
         raise NotImplementedError
 
-    def weigh(self, queries: QueryBlock, keys: KeyBlock, softmax: OnlineSoftmax) -> None:
+    def multiply_values(self, queries: QueryBlock, keys: KeyBlock, softmax: OnlineSoftmax) -> None:
         """Merges the values, weighted by the exponentials, into the running outputs."""
         raise NotImplementedError
 
@@ -99,16 +101,16 @@ class FloatProducts(Products):
     #: Scratch for one head's transposed keys, [vector of keys, depth, lane], unless none are.
     packed_keys: View | None
 
-    exp_degree = PRECISE
+    exp_degree = PRECISE_DEGREE
 
-    def stage(self, queries: QueryBlock) -> None:
+    def stage_queries(self, queries: QueryBlock) -> None:
         builder, lanes = queries.builder, queries.builder.isa.lanes
         with queries.each() as (number, position):
             for column, count in builder.sweep(0, self.depth, lanes):
                 loaded = builder.pointer(self.queries, [*position, column]).load(count, lanes)
                 builder.pointer(self.staged_queries, [number, column]).store(loaded)
 
-    def score(self, queries: QueryBlock, keys: KeyBlock, packed: PackedKeys) -> None:
+    def multiply_keys(self, queries: QueryBlock, keys: KeyBlock, packed: PackedKeys) -> None:
         builder = queries.builder
         total = builder.size(queries.shape[0] * queries.shape[1])
         if builder.isa.lanes == 1:
@@ -154,6 +156,7 @@ class FloatProducts(Products):
         self, queries: QueryBlock, keys: KeyBlock, packed: PackedKeys, into: View
     ) -> None:
         builder, lanes = queries.builder, queries.builder.isa.lanes
+        # A head is known by its keys' offset, so heads that share keys share their packing.
         head = builder.index(0)
         for index, stride in zip(queries.head, self.keys.strides, strict=False):
             head += index * builder.size(stride)
@@ -188,11 +191,13 @@ class FloatProducts(Products):
                     for n, vector in enumerate(vectors):
                         (place + n * lanes).store(vector)
 
-    def keep(self, builder: KernelBuilder, query: Index, exponentials: Exponentials) -> None:
+    def store_exponentials(
+        self, builder: KernelBuilder, query: Index, exponentials: Exponentials
+    ) -> None:
         for start, vector in exponentials:
             builder.pointer(self.scores, [query, start]).store(vector)
 
-    def weigh(self, queries: QueryBlock, keys: KeyBlock, softmax: OnlineSoftmax) -> None:
+    def multiply_values(self, queries: QueryBlock, keys: KeyBlock, softmax: OnlineSoftmax) -> None:
         builder = queries.builder
         first = builder.pointer(self.values, [*queries.head, keys.start])
         stride = self.values.strides[-2]

@@ -33,7 +33,8 @@ class KeyLimits:
             return maximum(minimum(loaded, keys + least), least)
 
         start = clamped(self.first, 0) if self.first else 0
-        return start, clamped(self.last, -1) + 1 if self.last else keys
+        end = clamped(self.last, -1) + 1 if self.last else keys
+        return start, end
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,10 @@ class FindKeyLimits(Kernel):
                 latest.value = select(is_hidden, latest.value, numbers)
                 visible.value = select(values > _VISIBLE, numbers, visible.value)
             first = reduce_each([earliest.value], minimum).lane(0)
-            last, witness = (reduce_each([v.value], maximum).lane(0) for v in (latest, visible))
-            builder.pointer(self.first, position).store(select(witness < 0, 0, first))
-            builder.pointer(self.last, position).store(select(witness < 0, keys.to(I32) - 1, last))
+            last, last_visible = (
+                reduce_each([v.value], maximum).lane(0) for v in (latest, visible)
+            )
+            builder.pointer(self.first, position).store(select(last_visible < 0, 0, first))
+            builder.pointer(self.last, position).store(
+                select(last_visible < 0, keys.to(I32) - 1, last)
+            )
