@@ -111,6 +111,7 @@ def floor_divide(isa: Isa, a: Value, b: Value) -> Value:
         return select(_is_overshoot(remainder, b), quotient - 1, quotient)
     quotient = a / b
     whole = quotient.math("floor")
+    # A quotient just below a whole number may have been rounded up to it.
     nearly_all = floor_remainder.compute(isa, a, b).math("fabs") * 2.0 > b.math("fabs")
     return select(whole.equals(quotient) & nearly_all, whole - 1.0, whole)
 

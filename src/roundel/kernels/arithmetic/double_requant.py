@@ -13,10 +13,10 @@ from roundel.kernels.arithmetic.requantize import (
     MAX_FLOAT_LEFT_SHIFT,
     MAX_FLOAT_SHIFT,
     Requantizer,
-    add_zero_point,
     bounded,
     parameters,
     step_gaps,
+    with_zero_point,
 )
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.lang import F64, I32, Value
@@ -68,9 +68,11 @@ def double_requant(
     mantissa = np.where(is_constant, 2**30, mantissa << left)
     shift = np.where(is_constant, 1, shift)
     divisor = 1 << (31 + shift)
-    constant = 2**30 + (shift > 0) * (divisor // 2)
+    constant = 2**30 + np.where(shift > 0, divisor // 2, 0)
     signed = low < 0
-    sides = [(constant, high), (constant - 1, -low)][: 1 + signed]
+    sides = [(constant, high)]
+    if signed:
+        sides.append((constant - 1, -low))
     gaps = [step_gaps(mantissa, divisor, side, range(1, last + 1)) for side, last in sides]
     above, below = np.min(gaps, axis=0)
     if not (is_constant | (_ERROR * divisor < (above + below) / 2)).all():
@@ -79,7 +81,7 @@ def double_requant(
     offset = (constant + (below - above) / 2) / divisor
     offset = np.where(is_constant, np.clip(lowest, low, high), offset)
     quantized = _multiply_floor(RESULT, signed, *parameters(np.float64, slope, _MAGIC + offset))
-    zero = zero_point if zero_point == -to_unsigned else parameters(np.int32, zero_point)[0]
+    stored = with_zero_point(quantized, zero_point, to_unsigned, fits_int16=False)
     # A constant channel's accumulators are made positive, so that its result keeps its sign.
     added = np.where(is_constant, -least, 0)
-    return added, bounded(add_zero_point(quantized, zero, False), bounds)
+    return added, bounded(stored, bounds)

@@ -93,7 +93,7 @@ def _tail_ratio_fit() -> tuple[list[float], list[float]]:
 
 
 def _rational_tail(x: Value) -> Value:
-    """Needs no permutation, and its three polynomials run side by side."""
+    """Computes the tail with no permutation, by three polynomials that run side by side."""
     x = minimum(x, _TAIL_END)
     above, below = (polynomial(x, terms) for terms in _tail_ratio_fit())
     mantissa, power = exp2_factors(x * x, 5, -LOG2_E / 2)
@@ -106,7 +106,7 @@ def _from_tail(x: Value, tail: Value) -> Value:
 
 @Formula
 def coarse_gelu(isa: Isa, x: Value, by_tanh: bool) -> Value:
-    """Is for a result that is about to be rounded to eight bits: its tail is within 1e-5."""
+    """Computes GELU for a result that is then rounded to eight bits. Its tail is within 1e-5."""
     magnitude = x.math("fabs")
     if _has_spline(isa, x):
         return _from_tail(x, _on_spline(isa, magnitude, _COARSE_DENSITY, _coarse_spline(by_tanh)))
@@ -124,13 +124,13 @@ def _times_sigmoid(isa: Isa, x: Value, gate: Value) -> Value:
 
 @Formula
 def times_sigmoid(isa: Isa, x: Value, gate: Value) -> Value:
-    """Is SiLU if the gate is x. It is as accurate as `libm`'s sigmoid."""
+    """Computes x * sigmoid(gate), which is SiLU if the gate is x, as accurately as `libm`."""
     return _times_sigmoid(isa, x, gate)
 
 
 @Formula
 def gelu(isa: Isa, x: Value, by_tanh: bool) -> Value:
-    """Is as accurate as `libm`'s, whose bits strict floats must have."""
+    """Computes GELU as accurately as `libm`, but not with its bits, which strict floats need."""
     if by_tanh:
         slope = 2 * GELU_SLOPE
         return _times_sigmoid(isa, x, x * (x * x).muladd(slope * GELU_CUBIC, slope))

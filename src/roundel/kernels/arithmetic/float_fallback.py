@@ -6,7 +6,7 @@ from roundel.ir import DType, Tensor
 from roundel.kernels.arithmetic.formulas import clamp, quantize, subtract
 from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.expression import RESULT, Expression, Formula
-from roundel.lang import F32, I32, Value
+from roundel.lang import F32, Value
 from roundel.lang.targets import Isa
 from roundel.ops.core.fused_activation import Activation, stored_bounds
 from roundel.ops.numerics.float_fallback import to_float32
@@ -15,11 +15,6 @@ from roundel.ops.numerics.float_fallback import to_float32
 @Formula
 def as_float(_: Isa, x: Value) -> Value:
     return x.to(F32)
-
-
-@Formula
-def as_int32(_: Isa, x: Value) -> Value:
-    return x.to(I32)
 
 
 def subtract_zero_point(tensor: Tensor, x: Expression = RESULT) -> Expression:

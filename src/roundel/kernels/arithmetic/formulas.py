@@ -62,6 +62,11 @@ def clamp(isa: Isa, x: Value, least: Operand, greatest: Operand) -> Value:
 
 
 @Formula
+def as_int32(_: Isa, x: Value) -> Value:
+    return x.to(I32)
+
+
+@Formula
 def negate(_: Isa, x: Value) -> Value:
     return -x
 

@@ -121,6 +121,7 @@ class Narrowing:
         return sums[: group.length]
 
     def _whole(self, vectors: Sequence[Value]) -> list[Value]:
+        """Returns the four full vectors that a pack takes, repeating some if there are fewer."""
         return [vectors[n % len(vectors)].resized(self.builder.isa.lanes) for n in range(4)]
 
     def _splat(self, number: Expression, element: Type, offset: int) -> Value:

@@ -36,8 +36,8 @@ def _entry(isa: Isa, table: Table, index: Value) -> Value:
 def _between_knots(isa: Isa, x: Value, knots: Table) -> Value:
     index = (x >> _KNOT_BITS) + (2**15 >> _KNOT_BITS)
     low, high = (_entry(isa, knots, index + side) for side in (0, 1))
-    rise = (high - low) * (x & (1 << _KNOT_BITS) - 1)
-    return low + ((rise + (1 << _KNOT_BITS - 1)) >> _KNOT_BITS)
+    rise = (high - low) * (x & ((1 << _KNOT_BITS) - 1))
+    return low + ((rise + (1 << (_KNOT_BITS - 1))) >> _KNOT_BITS)
 
 
 def _by_knots(x: Expression, results: Array) -> Expression | None:
@@ -46,7 +46,7 @@ def _by_knots(x: Expression, results: Array) -> Expression | None:
     # No input lies on the last knot, so it is found from the segment before it.
     for last in results[-1] + round((results[-1] - knots[-1]) / fractions[-1]) + np.arange(-2, 3):
         table = np.append(knots, np.clip(last, -(2**15), 2**15 - 1))
-        rises = (np.outer(np.diff(table), fractions) + (1 << _KNOT_BITS - 1)) >> _KNOT_BITS
+        rises = (np.outer(np.diff(table), fractions) + (1 << (_KNOT_BITS - 1))) >> _KNOT_BITS
         if ((knots[:, np.newaxis] + rises).ravel() == results).all():
             return _between_knots(x, Table.of(table.astype(np.int16)))
     return None
@@ -60,8 +60,9 @@ def _piecewise(
     row = ((x + 2**15) >> bits) * 4
     run, linear, square, cube = (_entry(isa, segments, row + column) for column in range(4))
     for step in (1 << bit for bit in reversed(range(probes))):
+        # A step of binary search, with no branch: the mask is all ones if x has reached that run.
         run += ~((x - _entry(isa, starts, run + step)) >> 31) & step
-    t = (x & (1 << bits) - 1) - (1 << bits - 1)
+    t = (x & ((1 << bits) - 1)) - (1 << (bits - 1))
     curve = ((((cube * t) >> bits) + square) * t >> bits) * t >> extra
     return (_entry(isa, constants, run) + linear * t + curve) >> _FRACTION
 
@@ -94,7 +95,7 @@ def _runs(least: Array) -> list[tuple[int, int]]:
 
 def _fit(results: Array, bits: int, most_bytes: int) -> _Fit | None:
     """Fits by least squares, or returns None if the tables would not be smaller than a limit."""
-    rows, t = results.reshape(-1, 1 << bits), np.arange(1 << bits) - (1 << bits - 1)
+    rows, t = results.reshape(-1, 1 << bits), np.arange(1 << bits) - (1 << (bits - 1))
     _, *terms = np.polynomial.polynomial.polyfit(t, rows.T, 3)
     # The curve gets all the bits with which most segments do not overflow.
     _, bend = np.frexp(np.quantile(np.abs(terms[1]) + np.abs(terms[2]) * t[-1], 0.95) + 2.0**-30)

@@ -14,7 +14,7 @@ import numpy as np
 
 from roundel.ir import Array
 from roundel.kernels.arithmetic.fixed_point_functions import shifted_half_away, shifted_half_up
-from roundel.kernels.arithmetic.formulas import add, clamp
+from roundel.kernels.arithmetic.formulas import add, as_int32, clamp
 from roundel.kernels.expression import RESULT, Expression, Formula
 from roundel.kernels.view import UNSIGNED_OFFSET, View
 from roundel.lang import F32, I8, I16, I32, U8, Value, maximum, minimum, select
@@ -40,11 +40,6 @@ def bounded(x: Expression, bounds: tuple[float, float]) -> Expression:
 
 
 @Formula
-def _as_int32(_: Isa, x: Value) -> Value:
-    return x.to(I32)
-
-
-@Formula
 def _fixed_point(isa: Isa, x: Value, mantissa: Value, right: Value, left: Operand) -> Value:
     return isa.rounding_shift(isa.high_multiply(x.to(I32) << left, mantissa), right)
 
@@ -54,7 +49,7 @@ def scaled(x: Expression, multiplier: Multiplier, largest: int = INT32_MAX) -> E
     shifts = multiplier.right_shift, multiplier.left_shift
     mantissa, right, left = parameters(np.int32, multiplier.mantissa, *shifts)
     if multiplier.saturates(largest):
-        x = clamp(_as_int32(x), *parameters(np.int32, *multiplier.input_limits))
+        x = clamp(as_int32(x), *parameters(np.int32, *multiplier.input_limits))
     return _fixed_point(x, mantissa, right, left if multiplier.left_shift.any() else 0)
 
 
@@ -127,7 +122,8 @@ def single_shift_requant(
     multiplier, zero_point, bounds = requantizer
     mantissa, signed = multiplier.mantissa, bool(bounds[0] < zero_point)
     shift = np.where(mantissa == 0, 1, -multiplier.exponent)
-    if shift.min() < signed or least.min() < -(2**31) or greatest.max() >= 2**31:
+    least_shift = 1 if signed else 0
+    if shift.min() < least_shift or least.min() < -(2**31) or greatest.max() >= 2**31:
         return None
     if (doubling_high_multiply(greatest, mantissa) + ((1 << shift) >> 1)).max() >= 2**31:
         return None
@@ -204,8 +200,8 @@ class Staircase(NamedTuple):
         divisor = 1 << (31 + shift)
         # With no shift to the right there is one rounding, which treats both signs alike.
         rounds_twice = shift > 0
-        constant = 2**30 + rounds_twice * (divisor // 2) + zero * divisor
-        negative = constant - rounds_twice * 2**31
+        constant = 2**30 + np.where(rounds_twice, divisor // 2, 0) + zero * divisor
+        negative = np.where(rounds_twice, constant - 2**31, constant)
         return cls(
             mantissa, divisor, constant, negative, is_constant, first, low, zero, high, to_unsigned
         )

@@ -70,7 +70,7 @@ def scalar_requant(
         return None
     shift = np.where(live, -exponent, 2).astype(np.int64)
     addend = 1 + (1 << shift) + (np.where(live, zero_point, lowest) << (shift + 1))
-    rows = np.stack([mantissa * live, addend, shift + 1], axis=1).astype(np.int32)
+    rows = np.stack([np.where(live, mantissa, 0), addend, shift + 1], axis=1).astype(np.int32)
     # A channel's numbers are adjacent, so one pointer with small offsets reaches them.
     table = View.constant(rows[0] if (rows == rows[0]).all() else rows)
     numbers = (table.at(number, table.rank - 1) for number in range(3))

@@ -11,7 +11,7 @@ from roundel.lang.targets import Isa
 
 def _shifted(x: Value, bits: int) -> Value:
     """Returns x / 2**bits, with ties rounded away from zero. Adding the half cannot overflow."""
-    return (x + (x >> 31) + (1 << bits - 1)) >> bits if bits else x
+    return (x + (x >> 31) + (1 << (bits - 1))) >> bits if bits else x
 
 
 @Formula

@@ -252,7 +252,7 @@ def power(op: Pow, a: Expression, b: Expression) -> Expression:
 
 @expression_candidate(Pow, priority=10)
 def int16_power(op: Pow, target: Target, a: Expression, b: Expression) -> Expression | None:
-    """Spares a device the logarithm of every int16, where one operand is a constant scalar."""
+    """On a device, avoids the table of all int16 logarithms if an operand is a constant scalar."""
     if not (target.options.minimize_ram and op.is_quantized and op.output.dtype is DType.INT16):
         return None
     table = _tabulated(op, a, b)

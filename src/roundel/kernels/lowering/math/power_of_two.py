@@ -37,7 +37,7 @@ def shifted_sum(op: ops.Additive, _: Target, a: Expression, b: Expression) -> Ex
     if first is None or second is None or max(abs(first), abs(second)) > _MAX_TERM_SHIFT:
         return None
     bits = max(-first, -second, 0)
-    total = sum_over_power_of_two(a, b, 1 << first + bits, op.sign << second + bits, bits)
+    total = sum_over_power_of_two(a, b, 1 << (first + bits), op.sign << (second + bits), bits)
     return bounded(total, op.bounds)
 
 

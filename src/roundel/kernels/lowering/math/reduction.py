@@ -6,8 +6,8 @@ import numpy as np
 
 from roundel.ir import DType
 from roundel.kernels.arithmetic.fixed_point_functions import shifted_half_away
-from roundel.kernels.arithmetic.float_fallback import as_int32, subtract_zero_point
-from roundel.kernels.arithmetic.formulas import clamp, subtract
+from roundel.kernels.arithmetic.float_fallback import subtract_zero_point
+from roundel.kernels.arithmetic.formulas import as_int32, clamp, subtract
 from roundel.kernels.arithmetic.requantize import parameters, scaled, scaled_wide, scaled_wide_by
 from roundel.kernels.arithmetic.rescale import rescaled, saturated
 from roundel.kernels.copy import Copy
@@ -101,7 +101,7 @@ def product(op: reduction.ReduceProd, context: LoweringContext) -> list[Kernel]:
 def _scaled_running_sum(_: Isa, sums: Value, mantissa: int, shift: int) -> Value:
     bounded = minimum(maximum(sums, -INT32_MAX), INT32_MAX)
     lost = 31 - Cumsum.HEADROOM
-    rescaled_sum = shifted_half_away((bounded * mantissa + (1 << lost - 1)) >> lost, shift)
+    rescaled_sum = shifted_half_away((bounded * mantissa + (1 << (lost - 1))) >> lost, shift)
     return minimum(maximum(rescaled_sum, -(2**30)), 2**30).to(I32)
 
 

@@ -94,8 +94,10 @@ def leaky_relu(op: activations.LeakyRelu, x: Expression) -> Expression:
     return _lookup_table(op, x)
 
 
-def in_little_flash(op: unary.UnaryFunction, target: Target, x: Expression) -> Expression | None:
-    """Spares a device the table of every int16, which a host looks up faster."""
+def int16_by_small_table(
+    op: unary.UnaryFunction, target: Target, x: Expression
+) -> Expression | None:
+    """On a device, replaces the 128 KiB table of every int16 by a smaller, slower one."""
     if not (target.options.minimize_ram and op.is_quantized and op.x.dtype is DType.INT16):
         return None
     expression = EXPRESSIONS[op.name].express(op, x)
@@ -103,4 +105,4 @@ def in_little_flash(op: unary.UnaryFunction, target: Target, x: Expression) -> E
 
 
 for _operator in (*_FORMULAS, activations.Gelu, activations.LeakyRelu, *_RECTIFIERS):
-    expression_candidate(_operator, priority=10)(in_little_flash)
+    expression_candidate(_operator, priority=10)(int16_by_small_table)

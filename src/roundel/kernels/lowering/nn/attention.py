@@ -103,7 +103,7 @@ def _strict_attention(
     by_key, by_value = (GemmOperands(as_filters(m.at(0, 1))) for m in (keys, values.adjoint()))
     rows, matrix = queries.reshaped([heads, group, width]), [heads * group, positions]
     return [
-        # A float product without a bias has nothing to do to its sums but this.
+        # A float product without a bias has no epilogue of its own, so the mask is all of it.
         *matmul(target, rows, by_key, lambda _: masked),
         FloatSoftmax(scores.reshaped(matrix), probabilities.reshaped(matrix), 1.0),
         *matmul(target, probabilities, by_value, partial(Epilogue.of, output.reshaped(rows.shape))),
@@ -119,10 +119,8 @@ def attention(op: Attention, context: LoweringContext) -> list[Action]:
     x, output = (context.view(tensor).reshaped(row) for tensor in (op.x, op.output))
     # The queries and then the key, which are rotated together, and then the value.
     qkv = View.scratch(DType.FLOAT32, ((group + 2) * heads, width))
-    queries, key_and_value = (
-        qkv.sliced(0, 0, group * heads),
-        qkv.sliced(0, group * heads, 2 * heads),
-    )
+    queries = qkv.sliced(0, 0, group * heads)
+    key_and_value = qkv.sliced(0, group * heads, 2 * heads)
     rotated, tables = qkv.sliced(0, 0, (group + 1) * heads), (op.sines, op.cosines)
     position = context.view(op.position).reshaped([1, 1])
     number, actions = flat_indices(position, (op.positions,), 0, op.fault)

@@ -56,11 +56,12 @@ def fully_connected(op: BcqFullyConnected, context: LoweringContext) -> list[Act
     # Both x and the output have the batch last.
     x, output = (View.scratch(DType.FLOAT32, t.shape[::-1]) for t in (op.x, op.output))
     transposed = context.view(op.x).transposed([1, 0])
-    linear = GemmOperands(as_filters(weights), bias, op.bounds)
+    operands = GemmOperands(as_filters(weights), bias, op.bounds)
     return [
         *actions,
+        # x + (x - x) turns an infinity into NaN, as the operator defines.
         Map.of(Epilogue.of(x, add(transposed, subtract(transposed, transposed)))),
-        *matmul(context.target, x, linear, lambda sums: Epilogue.of(output, sums)),
+        *matmul(context.target, x, operands, lambda sums: Epilogue.of(output, sums)),
         Copy.of(output.transposed([1, 0]), context.view(op.output)),
     ]
 

@@ -103,29 +103,32 @@ def convolution(op: Conv2D, context: LoweringContext) -> list[Kernel]:
 
 
 def _has_lanes_in_order(op: DepthwiseConv2D) -> bool:
+    """`DepthwiseDot` permutes its channels, so other layers cannot fuse an arbitrary epilogue."""
     return op.x.dtype is DType.FLOAT32
 
 
 @lowers(DepthwiseConv2D, fuses_epilogue=_has_lanes_in_order, fuses_lookup=True, **_WINDOWED)
 def depthwise_convolution(op: DepthwiseConv2D, context: LoweringContext) -> list[Kernel]:
     layer = conv_operands(op, context)
-    image, linear, finish, first, _ = layer
+    image, setup = layer.x, list(layer.setup)
     if image.shape[3] == 1:
         return _as_gemm(op, context, layer)
     copies = require_static(op.channels) // require_static(image.shape[3])
     if copies > 1:
+        # Repeating each input channel reduces a depth multiplier to 1.
         repeated = View.scratch(image.dtype, (*image.shape, copies))
-        first = [*first, Copy.of(image.expanded(4), repeated)]
+        setup.append(Copy.of(image.expanded(4), repeated))
         image = repeated.reshaped((*image.shape[:3], op.channels))
-    return [*first, depthwise(context.target, window_of(op, context, image), linear, finish)]
+    window = window_of(op, context, image)
+    return [*setup, depthwise(context.target, window, layer.gemm, layer.epilogue)]
 
 
 @lowers(
     FullyConnected, layouts=Layouts.UNSIGNED, fuses_epilogue=always, input_layout=_layout_for_dot
 )
 def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Kernel]:
-    x, linear, finish, before, _ = fully_connected_operands(op, context)
-    return [*before, *matmul(context.target, x, linear, finish)]
+    layer = fully_connected_operands(op, context)
+    return [*layer.setup, *matmul(context.target, layer.x, layer.gemm, layer.epilogue)]
 
 
 def product_operands(op: MatrixProduct, context: LoweringContext) -> tuple[View, View]:
@@ -147,21 +150,21 @@ def batch_matmul(op: MatrixProduct, context: LoweringContext) -> list[Kernel]:
         return hybrid_matmul(
             context.target, x, weights, op.rhs.scales, context.epilogue, asymmetric=asymmetric
         )
-    linear = GemmOperands(as_filters(weights))
+    operands = GemmOperands(as_filters(weights))
     if op.arithmetic is not Arithmetic.FLOAT:
-        linear = replace(
-            linear,
+        operands = replace(
+            operands,
             input_zero_point=op.lhs.zero_point,
             weight_zero_point=op.rhs.zero_point,
             input_limits=op.lhs.dtype.limits,
             wide=op.arithmetic is Arithmetic.WIDE,
         )
     if op.output.dtype in QUANTIZED_TYPES:
-        linear = replace(
-            linear,
+        operands = replace(
+            operands,
             bounds=op.output.dtype.limits,
             multiplier=op.multiplier(),
             output_zero_point=op.output.zero_point,
             output_type=op.output.dtype,
         )
-    return matmul(context.target, x, linear, context.epilogue)
+    return matmul(context.target, x, operands, context.epilogue)

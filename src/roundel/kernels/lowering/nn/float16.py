@@ -44,7 +44,7 @@ def computes_in_float16(op: _Layer, target: Target) -> bool:
     constants = op.node.operands[1:]
     if not all(t.is_constant and t.dtype in (DType.FLOAT32, DType.FLOAT16) for t in constants):
         return False
-    if isinstance(op, DepthwiseConv2D) and not 1 != op.x.shape[3] == op.channels:
+    if isinstance(op, DepthwiseConv2D) and (op.x.shape[3] == 1 or op.x.shape[3] != op.channels):
         return False
     if isinstance(op, Conv2D) and is_static(op.x.shape[3:]) and choose_transforms(op, target):
         return False

@@ -1,8 +1,8 @@
 """Lowers max, average and L2 pooling to windowed reductions."""
 
 from roundel.ir import DType
-from roundel.kernels.arithmetic.float_fallback import as_int32, round_to_output, subtract_zero_point
-from roundel.kernels.arithmetic.formulas import clamp, sqrt, square
+from roundel.kernels.arithmetic.float_fallback import round_to_output, subtract_zero_point
+from roundel.kernels.arithmetic.formulas import as_int32, clamp, sqrt, square
 from roundel.kernels.arithmetic.rescale import rescaled
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import RESULT, Expression

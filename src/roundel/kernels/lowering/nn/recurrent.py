@@ -69,8 +69,10 @@ def _lower_layer(
         return view.at(time, op.time_axis) if op.input_rank == 3 else view
 
     def project(rows_of: Callable[[Projection], View], sums: View) -> list[Kernel]:
+        if op.steps == 0:
+            return []
         kernels = []
-        for number, feed in enumerate(layer.input_projections if op.steps != 0 else ()):
+        for number, feed in enumerate(layer.input_projections):
             kernels += weights.multiply(
                 feed, rows_of(feed), sums, Accumulate(sums if number else 0)
             )
@@ -94,7 +96,8 @@ def _lower_layer(
     step = RecurrentStep(
         weights, projected, states, at_step(output) if op.returns_sequences else output.at(0)
     )
-    body += _step(layer, step) if op.steps != 0 else []
+    if op.steps != 0:
+        body += _step(layer, step)
     if weights.parity and weights.parity in views_in(tuple(body)):
         before.append(Copy.filling(weights.parity, 0))
         body += flip_parity(weights.parity)
@@ -124,10 +127,8 @@ def product_in_loop(op: FullyConnected, context: LoweringContext) -> list[Kernel
 
 @lowers(Svdf, fuses_epilogue=always)
 def svdf(op: Svdf, context: LoweringContext) -> list[Action]:
-    weights, (memory, copies) = (
-        RecurrentWeights(context.target, context.view),
-        context.state(op.memory),
-    )
+    weights = RecurrentWeights(context.target, context.view)
+    memory, copies = context.state(op.memory)
     sums = View.scratch(_accumulator_type(op.x.dtype), op.output.shape)
     features = View.scratch(sums.dtype, (op.x.shape[0], op.feature_weights.shape[0]))
     product = weights.multiply(op.features(), context.view(op.x), features)
@@ -137,9 +138,8 @@ def svdf(op: Svdf, context: LoweringContext) -> list[Action]:
         result = activated(result, op.fused_activation_function)
     else:
         over_time = weights.vector(op.time_weights)
-        result = Requantizer(op.multiplier(), op.output.zero_point, op.output.dtype.limits).of(
-            result
-        )
+        requantizer = Requantizer(op.multiplier(), op.output.zero_point, op.output.dtype.limits)
+        result = requantizer.of(result)
     shape = (*sums.shape, op.rank, op.time_weights.shape[1])
     views = features.reshaped(shape[:3]), memory.reshaped(shape), over_time.reshaped(shape[1:])
     time_filter = SvdfTimeFilter(*views, sums, op.memory.zero_point)

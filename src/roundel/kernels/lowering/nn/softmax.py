@@ -48,7 +48,7 @@ def _table(entries: Array) -> View:
 
 
 def _epilogue(op: Softmax | LogSoftmax, output: View) -> Epilogue:
-    """Converts a kernel's result, which is quantized if `is_standard` and else a float."""
+    """Converts a kernel's result, which is quantized if `has_tflite_scale` and else a float."""
     if op.has_tflite_scale:
         return Epilogue(output, clamp(add(RESULT, op.output.zero_point), *op.output.dtype.limits))
     return Epilogue.of(output, round_to_output(RESULT, op.output))

@@ -117,30 +117,30 @@ def _convolve_phase(
             lambda v: horizontal.of_output(vertical.of_output(v, 1), 2)
         )
 
-    linear, outputs = layer.gemm, (vertical.outputs, horizontal.outputs)
+    operands, outputs = layer.gemm, (vertical.outputs, horizontal.outputs)
     padding = Border(
         vertical.before,
         vertical.after,
         horizontal.before,
         horizontal.after,
-        linear.input_zero_point,
+        operands.input_zero_point,
     )
     window = Window(
         layer.x, outputs, WindowAxis(vertical.taps), WindowAxis(horizontal.taps), padding
     )
-    filters = horizontal.of_filters(vertical.of_filters(linear.weights, 1), 2)
-    return conv_gemm(target, window, replace(linear, weights=filters), finish)
+    filters = horizontal.of_filters(vertical.of_filters(operands.weights, 1), 2)
+    return conv_gemm(target, window, replace(operands, weights=filters), finish)
 
 
 def _gemm_and_col2im(
     op: TransposedConvolution, context: LoweringContext, layer: LayerOperands
 ) -> list[Action]:
-    linear, (vertical, horizontal) = layer.gemm, op.window_axes
+    operands, (vertical, horizontal) = layer.gemm, op.window_axes
     batch, rows, columns, depth = layer.x.shape
     _, height, width, channels = op.output.shape
     top, left = op.cropped(1), op.cropped(2)
     accumulator_type = (
-        DType.FLOAT32 if linear.is_float else DType.INT64 if linear.wide else DType.INT32
+        DType.FLOAT32 if operands.is_float else DType.INT64 if operands.wide else DType.INT32
     )
     spread = (
         maximum(vertical.reach(rows), top + height),
@@ -157,13 +157,13 @@ def _gemm_and_col2im(
         actions.append(Copy.filling(sums, 0))
 
     if rows and columns:
-        by_tap = linear.weights.transposed([1, 2, 0, 3])
+        by_tap = operands.weights.transposed([1, 2, 0, 3])
         if by_tap.value is None:
             actions.append(Copy.of(by_tap, matrix := View.scratch(by_tap.dtype, by_tap.shape)))
         else:
             matrix = View.constant(by_tap.value)
         filters = as_filters(matrix.reshaped([vertical.taps * horizontal.taps * channels, depth]))
-        plain = replace(linear, weights=filters, bias=None, bounds=(-inf, inf), multiplier=None)
+        plain = replace(operands, weights=filters, bias=None, bounds=(-inf, inf), multiplier=None)
         products = View.scratch(
             accumulator_type, (batch, rows, columns, vertical.taps, horizontal.taps, channels)
         )
@@ -180,8 +180,10 @@ def _gemm_and_col2im(
             actions.append(_col2im(products, sums, vertical, horizontal))
 
     cropped = sums.sliced(1, top, height).sliced(2, left, width)
-    biased = add(cropped, linear.initial_accumulators) if linear.initial_accumulators else cropped
-    return [*actions, Map.of(layer.epilogue(linear.output_expression(biased)))]
+    biased = (
+        add(cropped, operands.initial_accumulators) if operands.initial_accumulators else cropped
+    )
+    return [*actions, Map.of(layer.epilogue(operands.output_expression(biased)))]
 
 
 def _col2im(products: View, sums: View, vertical: WindowAxis, horizontal: WindowAxis) -> Action:

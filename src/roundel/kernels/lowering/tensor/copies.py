@@ -50,11 +50,9 @@ def copy_rescaled(
 def rescale_in_place(op: DataMovement, context: LoweringContext) -> list[Action]:
     """Requantizes an output that has been filled with the source's quantized values."""
     (source,), output = op.sources, context.view(op.output)
-    return (
-        copy_rescaled(op, source, output, op.output, output)
-        if op.converts(source, op.output)
-        else []
-    )
+    if not op.converts(source, op.output):
+        return []
+    return copy_rescaled(op, source, output, op.output, output)
 
 
 def in_output_scale(

@@ -46,10 +46,8 @@ def one_hot(op: creation.OneHot, context: LoweringContext) -> list[Action]:
     outer, inner = product(shape[:axis]), product(shape[axis:])
     indices = context.view(op.indices).reshaped([outer, inner])
     rows = output.reshaped([outer, output.shape[axis], inner])
-    (on, on_setup), (off, off_setup) = (
-        in_output_scale(op, context, op.on),
-        in_output_scale(op, context, op.off),
-    )
+    on, on_setup = in_output_scale(op, context, op.on)
+    off, off_setup = in_output_scale(op, context, op.off)
     return [
         *on_setup,
         *off_setup,
@@ -68,9 +66,8 @@ def _onto_diagonal(diagonal: View, matrices: View) -> list[Action]:
 @lowers(diagonals.MatrixDiag, layouts=Layouts.BORDERED)
 def matrix_diag(op: diagonals.MatrixDiag, context: LoweringContext) -> list[Action]:
     output = context.view(op.output)
-    return copy_view(View.constant(scalar_like(op.output)), output) + _onto_diagonal(
-        context.view(op.x), output
-    )
+    clearing = copy_view(View.constant(scalar_like(op.output)), output)
+    return clearing + _onto_diagonal(context.view(op.x), output)
 
 
 @lowers(diagonals.MatrixSetDiag, layouts=Layouts.BORDERED)

@@ -100,18 +100,21 @@ def gather_rows(table: View, offsets: View, actions: list[Action]) -> View:
     return rows
 
 
+def _row_indices(op: indexing.GatherBase, context: LoweringContext) -> tuple[View, list[Action]]:
+    """Returns the indices of a gather along the first axis, and the actions that check them."""
+    tuples = context.view(op.indices).reshaped([product(op.picks), 1])
+    return flat_indices(tuples, op.params.shape[:1], 0, op.fault)
+
+
 def _gather_ggml_rows(op: indexing.GatherBase, context: LoweringContext) -> list[Action]:
     """Gathers from GGML blocks, dequantizing only the selected rows."""
-    count, panels = product(op.picks), panels_of(op.params, context.target.isa)
-    tuples = context.view(op.indices).reshaped([count, 1])
-    offsets, actions = flat_indices(tuples, op.params.shape[:1], 0, op.fault)
-    output = context.view(op.output).reshaped([count, op.params.shape[1]])
-    return [*actions, GatherGgmlRows(panels, offsets, output)]
+    offsets, checks = _row_indices(op, context)
+    output = context.view(op.output).reshaped([product(op.picks), op.params.shape[1]])
+    return [*checks, GatherGgmlRows(panels_of(op.params, context.target.isa), offsets, output)]
 
 
 def _gather_blockwise(op: indexing.GatherBase, context: LoweringContext) -> list[Action]:
-    tuples = context.view(op.indices).reshaped([product(op.picks), 1])
-    offsets, checks = flat_indices(tuples, op.params.shape[:1], 0, op.fault)
+    offsets, checks = _row_indices(op, context)
     return [*checks, GatherBlockwise.of(op.params, offsets, context.view(op.output))]
 
 
@@ -140,8 +143,7 @@ def embedding_lookup(op: indexing.EmbeddingLookup, context: LoweringContext) -> 
     if not op.is_hybrid:
         return gather(op, context)
     count, width = op.indices.size, product(op.params.shape[1:])
-    tuples = context.view(op.indices).reshaped([count, 1])
-    offsets, actions = flat_indices(tuples, op.params.shape[:1], 0, op.fault)
+    offsets, actions = _row_indices(op, context)
     table = context.view(op.params).reshaped([op.params.shape[0], width])
     quantized = gather_rows(replace(table, dtype=op.stored_type), offsets, actions)
     columns = (View.constant(c[:, None]) for c in (op.params.scales, op.zero_points.astype("i4")))

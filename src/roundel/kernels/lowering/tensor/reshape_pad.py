@@ -78,10 +78,8 @@ def _pad_value(op: Pad, context: LoweringContext) -> tuple[View, list[Action]]:
     shape_generic=True,
 )
 def pad(op: Pad, context: LoweringContext) -> list[Action]:
-    (x, converting), (value, preparing) = (
-        in_output_scale(op, context, op.x),
-        _pad_value(op, context),
-    )
+    x, converting = in_output_scale(op, context, op.x)
+    value, preparing = _pad_value(op, context)
     output = context.view(op.output)
     if has_known_dims(op.paddings):
         return converting + preparing + _padded(context, x, op.symbolic_pads, scalar(value), output)
@@ -168,9 +166,8 @@ def depth_blocks(
     depth = depth.divided(3, side, side, space.shape[3])
     space = space.divided(2, width, side).divided(1, height, side)
     source, destination = (space, depth) if to_depth else (depth, space)
-    return copy_view(source.transposed([0, 1, 3, 2, 4, 5]), destination) + rescale_in_place(
-        op, context
-    )
+    copying = copy_view(source.transposed([0, 1, 3, 2, 4, 5]), destination)
+    return copying + rescale_in_place(op, context)
 
 
 def _in_blocks(op: space_to_depth.BatchBlocks, space: View, batched: View) -> tuple[View, View]:
