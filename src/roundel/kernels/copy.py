@@ -140,9 +140,8 @@ class Copy(Kernel):
                     for view in (self.source, self.destination)
                 )
                 for n in range(count):
-                    for start, size in sorted(
-                        overrunning if may_overrun and n + 1 < count else exact
-                    ):
+                    moves = overrunning if may_overrun and n + 1 < count else exact
+                    for start, size in sorted(moves):
                         into = written(n * write_step + start)
                         into.store(_as_stored_in(into, read(n * read_step + start).load(size)))
 
@@ -161,7 +160,9 @@ class Copy(Kernel):
             if not isinstance(length, int) or length * width > min(lanes // 2, _MAX_NARROW_WIDTH):
                 break
             width *= length
-            run = length if run == width // length == 1 and step in (0, 1) else run
+            # An innermost axis that is contiguous or repeated could be copied as one run instead.
+            if run == 1 and width == length and step in (0, 1):
+                run = length
         else:
             return None
         if lanes == 1 or (width == 1 and step in (0, 1)):
@@ -184,7 +185,8 @@ class Copy(Kernel):
         others = [1 if number == axis else dim for number, dim in enumerate(shape[:-1])]
         span = (builder.start, builder.stop) if axis == 0 else (0, builder.size(shape[axis]))
         with builder.nest(others, ranged=axis != 0) as position:
-            for position[axis], height in builder.sweep(*span, *heights):
+            for row, height in builder.sweep(*span, *heights):
+                position[axis] = row
                 for column, width in builder.sweep(0, builder.size(shape[-1]), *widths):
                     is_large = height * width > tile_elements
                     transpose = self._transpose_square if is_large else self._permute_tile

@@ -165,10 +165,8 @@ class EpilogueWriter:
         return joined
 
     def _load(self, view: View, vector: OutputVector) -> Value:
-        positions, block = (
-            (vector.position, *vector.extra_positions),
-            vector.block._replace(start=0),
-        )
+        positions = (vector.position, *vector.extra_positions)
+        block = vector.block._replace(start=0)
         offsets = [self._offset(view, vector._replace(position=position)) for position in positions]
         if vector.extra_positions and view.strides[-1] == 1:
             runs = contiguous_runs((offset, block.length) for offset in offsets)

@@ -250,7 +250,8 @@ class KernelBuilder(Builder):
         for view, elements in shifts.items():
             self.advance(view, elements)
         yield
-        (self.start, self.stop, self._buffers), self.is_part = outer, False
+        self.start, self.stop, self._buffers = outer
+        self.is_part = False
 
     def fail(self, *numbers: Index) -> None:
         """Returns an error status, with numbers for the enclosing `Failing`'s message."""

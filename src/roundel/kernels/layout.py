@@ -19,6 +19,8 @@ from roundel.lang import Index, Pointer, Value, minimum
 
 
 class Layout(NamedTuple):
+    """How a tensor is stored. `View` describes the fields, and the defaults are dense."""
+
     stored_unsigned: bool = False
     border: Border = Border()
     stored_half: bool = False
@@ -74,19 +76,16 @@ class FillBorder(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         image = self.image
         height, width, depth = map(builder.size, image.shape[1:])
-        pitch, head, rows = (
-            builder.size(image.strides[1]),
-            builder.size(self.head),
-            self._rows_per_image,
-        )
+        pitch = builder.size(image.strides[1])
+        head = builder.size(self.head)
+        rows = self._rows_per_image
         fill = builder.pointer(self.fill).load()
         for batch, start, stop in images_in_range(builder, image.shape[:1], rows):
             first = builder.pointer(image, batch)
             with builder.when(builder.index(start).equals(0)):
                 self._fill_lines(builder, first + -head, fill, head)
-            with builder.loop(
-                start, stop if rows == image.shape[1] else minimum(stop, height)
-            ) as row:
+            end = stop if rows == image.shape[1] else minimum(stop, height)
+            with builder.loop(start, end) as row:
                 copy_run(builder, first + row * pitch + width * depth, fill, pitch - width * depth)
             with builder.when(builder.index(stop).equals(builder.size(rows))):
                 self._fill_lines(builder, first + height * pitch, fill, image.border.bottom * pitch)

@@ -104,7 +104,7 @@ class Map(Kernel):
             writer.write(vectors)
             return
         # Each vector has its own writer, since interleaved code cannot share loads.
-        results = interleaved(
+        results = interleave_streams(
             builder,
             [partial(EpilogueWriter(builder, self.epilogue, origin).evaluate, v) for v in vectors],
         )
@@ -113,7 +113,9 @@ class Map(Kernel):
         )
 
 
-def interleaved(builder: KernelBuilder, streams: Sequence[Callable[[], Value]]) -> list[Value]:
+def interleave_streams(
+    builder: KernelBuilder, streams: Sequence[Callable[[], Value]]
+) -> list[Value]:
     """Interleaves as many polynomials or other long chains at a time as the registers hold."""
     count = max(builder.isa.registers // _REGISTERS_PER_STREAM, 1)
     groups = (streams[first : first + count] for first in range(0, len(streams), count))

@@ -72,10 +72,8 @@ class InterpolatePoints(Kernel):
         *,
         is_masked: bool,
     ) -> None:
-        image, output = (
-            builder.pointer(self.x, position[:1]),
-            builder.pointer(self.output, position),
-        )
+        image = builder.pointer(self.x, position[:1])
+        output = builder.pointer(self.output, position)
         pixels = [
             (
                 image + sum(tap.offset for tap in choice),

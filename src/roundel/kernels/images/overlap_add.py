@@ -10,7 +10,7 @@ from roundel.kernels.view import View
 
 @dataclass(frozen=True)
 class AddBlocks(Kernel):
-    """A row is one plane."""
+    """Clears each plane of the output and adds its blocks. Its rows are the planes."""
 
     x: View
     #: The output in the shape of x, with strides under which elements coincide.

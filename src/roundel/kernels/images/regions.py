@@ -25,7 +25,7 @@ class _Accumulator(NamedTuple):
 
 @dataclass(frozen=True)
 class _RegionKernel(Kernel):
-    """A row is one region."""
+    """The base of the kernels that pool regions. Its rows are the regions."""
 
     x: View
     #: [region], checked already.
@@ -130,6 +130,8 @@ class AlignRegions(_RegionKernel):
 
 @dataclass(frozen=True)
 class MaxOfRegions(_RegionKernel):
+    """Computes `RoiMax`: the maximum of each bin, or 0 if the bin is empty."""
+
     #: [region, bin, (start, end)], both.
     row_spans: View
     column_spans: View

@@ -168,7 +168,7 @@ class Bilinear(_Resize):
             left, right = (value.to(wide) * weight.to(wide) for value, weight in loaded)
             total, bits = left + right, 2 * WEIGHT_BITS
             # Ties go away from zero, since a negative sum is first made one less.
-            return ((total + (1 << bits - 1) + (total >> wide.bits - 1)) >> bits).to(I32)
+            return ((total + (1 << (bits - 1)) + (total >> (wide.bits - 1))) >> bits).to(I32)
         if len(loaded) > 2:
             first, *others = (value * weight for value, weight in loaded)
             blend = sum(others, first)

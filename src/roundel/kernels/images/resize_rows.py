@@ -33,11 +33,9 @@ class FillRowTaps(Kernel):
     taps: "RowTaps"
 
     def emit(self, builder: KernelBuilder) -> None:
-        lanes, taps, last_tap = (
-            builder.isa.lanes,
-            self.taps,
-            require_static(self.columns.shape[0]) - 1,
-        )
+        lanes = builder.isa.lanes
+        taps = self.taps
+        last_tap = require_static(self.columns.shape[0]) - 1
         last = builder.size(self.columns.shape[1] * self.channels) - 1
 
         def column_of(element: Index) -> Value:

@@ -37,7 +37,7 @@ _MIN_WINDOW_AREA = 9
 
 @dataclass(frozen=True)
 class SeparablePool(Windowed):
-    """Has `Pool`'s results, apart from the order of a float sum."""
+    """Pools rows and then columns. It gives `Pool`'s results, but for a float sum's order."""
 
     reducer: Reducer
     #: [row of a band, the padded columns and channels + a vector]
@@ -146,7 +146,8 @@ class SeparablePool(Windowed):
         self, builder: KernelBuilder, first: Pointer, starts: Sequence[int]
     ) -> list[Value]:
         """Returns, for each start, a whole vector of the windows that begin there."""
-        lanes, results = builder.isa.lanes, list[Value]()
+        lanes = builder.isa.lanes
+        results: list[Value] = []
         for group in range(0, len(starts), _ACCUMULATORS):
             some = starts[group : group + _ACCUMULATORS]
             totals = [builder.variable((first + start).load(lanes)) for start in some]

@@ -223,7 +223,7 @@ class Window:
                 yield self._band(builder, batch, first, end)
             else:
                 rows = builder.size(self.band_rows)
-                for row in loop_by(builder, first, end, rows):
+                for row in _loop_by(builder, first, end, rows):
                     yield self._band(builder, batch, row, minimum(row + rows, end))
 
     def _band(self, builder: KernelBuilder, batch: list[Index], first: Index, end: Index) -> Band:
@@ -287,7 +287,7 @@ def border_for(
     )
 
 
-def loop_by(builder: KernelBuilder, start: Index, stop: Index, step: Index) -> Iterator[Index]:
+def _loop_by(builder: KernelBuilder, start: Index, stop: Index, step: Index) -> Iterator[Index]:
     """Yields the counter of a loop whose positive step may be known only at run time."""
     if isinstance(step, int):
         with builder.loop(start, stop, step) as counter:

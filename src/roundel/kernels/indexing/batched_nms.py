@@ -39,7 +39,9 @@ class SelectForEachClass(Kernel):
         )
 
     def emit(self, builder: KernelBuilder) -> None:
-        heap = Heap(builder, builder.pointer(self.keys), builder.pointer(self.indices), True)
+        heap = Heap(
+            builder, builder.pointer(self.keys), builder.pointer(self.indices), best_first=True
+        )
         boxes, lanes = builder.size(self.boxes.shape[1]), builder.isa.lanes
         asked = maximum(builder.pointer(self.limit).load(), 0)
         limit = minimum(asked, builder.index(boxes).to(I64)).to(INDEX)
@@ -57,7 +59,7 @@ class SelectForEachClass(Kernel):
                         place = builder.pointer(self.corners, [number, count.value])
                         if lanes > 1:
                             # A new vector starts with empty boxes, which overlap nothing.
-                            with builder.when((count.value & lanes - 1).equals(0)):
+                            with builder.when((count.value & (lanes - 1)).equals(0)):
                                 place.store(builder.constant(F32.of(lanes), 0.0))
                         place.store(corner)
                     for column, entry in enumerate([image, label, index]):

@@ -60,9 +60,8 @@ class FlattenIndices(Kernel):
             flat_index = builder.index(0)
             for coordinate in self.coordinates:
                 raw_index = builder.pointer(self.indices, [row, coordinate.entry]).load().to(I64)
-                flat_index += coordinate.checked(builder, raw_index).to(INDEX) * builder.size(
-                    coordinate.stride
-                )
+                index = coordinate.checked(builder, raw_index).to(INDEX)
+                flat_index += index * builder.size(coordinate.stride)
             builder.pointer(self.flat_indices, [row]).store(
                 flat_index.to(self.flat_indices.element)
             )
@@ -70,6 +69,8 @@ class FlattenIndices(Kernel):
 
 @dataclass(frozen=True)
 class Gather(Kernel):
+    """Copies the slice at each flat index, which has been checked already."""
+
     #: [batch, outer, flat index, slice]
     params: View
     #: [batch, pick]

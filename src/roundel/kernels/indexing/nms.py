@@ -34,11 +34,9 @@ class Box(NamedTuple):
             - maximum(self.least[axis], other.least[axis])
             for axis in (0, 1)
         )
-        area, other_area, intersection = (
-            self.area,
-            other.area,
-            maximum(height, 0.0) * maximum(width, 0.0),
-        )
+        area = self.area
+        other_area = other.area
+        intersection = maximum(height, 0.0) * maximum(width, 0.0)
         return select(
             (area > 0.0) & (other_area > 0.0),
             intersection / (area + other_area - intersection),
@@ -70,10 +68,11 @@ class SelectBoxes(Kernel):
     #: [boxes, 4] and [classes, boxes]
     boxes: View
     scores: View
-    #: One number each, as in `Criteria`.
+    #: One number each, as in `NmsCriteria`.
     overlap: View
     floor: View
     sigma: View | None
+    #: Whether a chosen box stays a candidate until it suppresses itself.
     repeats: bool
     #: [classes, limit], [classes, limit] and [classes]
     chosen: View
@@ -92,13 +91,12 @@ class SelectBoxes(Kernel):
         if self.sigma:
             with builder.when(builder.pointer(self.sigma).load() < 0.0):
                 builder.fail(0)
-        heap = Heap(
-            builder, builder.pointer(self.scratch[0]), builder.pointer(self.scratch[1]), True
-        )
+        keys, indices, compared = self.scratch
+        heap = Heap(builder, builder.pointer(keys), builder.pointer(indices), best_first=True)
         with builder.loop(0, builder.size(self.scores.shape[0])) as row:
             size = gather_candidates(builder, heap, self.scores, [row], self.floor)
             with builder.loop(0, size.value) as place:
-                builder.pointer(self.scratch[2], [heap.read(place).index.to(INDEX)]).store(0)
+                builder.pointer(compared, [heap.read(place).index.to(INDEX)]).store(0)
             limit = minimum(size.value, builder.size(self.chosen.shape[1]))
             count = builder.variable(builder.index(0))
             with builder.while_(lambda: (size.value > 0) & (count.value < limit)):

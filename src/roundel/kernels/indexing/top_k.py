@@ -63,13 +63,17 @@ class TopK(Ranking):
     @classmethod
     def of(cls, x: View, values: Epilogue, indices: View, picks: View | None = None) -> "TopK":
         key_type = DType.INT64 if x.dtype is DType.INT64 else DType.INT32
-        heap = (View.scratch(dtype, indices.shape[1:]) for dtype in (key_type, DType.INT32))
-        return cls(x, values, indices, next(heap), next(heap), picks)
+        heap_keys = View.scratch(key_type, indices.shape[1:])
+        heap_indices = View.scratch(DType.INT32, indices.shape[1:])
+        return cls(x, values, indices, heap_keys, heap_indices, picks)
 
     def emit(self, builder: KernelBuilder) -> None:
         rows, k = map(builder.size, self.indices.shape)
         heap = Heap(
-            builder, builder.pointer(self.heap_keys), builder.pointer(self.heap_indices), False
+            builder,
+            builder.pointer(self.heap_keys),
+            builder.pointer(self.heap_indices),
+            best_first=False,
         )
         with builder.when(builder.index(k) > 0), builder.loop(0, rows) as row:
             source = builder.pointer(self.picks, [row]).load().to(INDEX) if self.picks else row

@@ -52,13 +52,13 @@ class Extremes(Kernel):
                     low, high, nan = (group[number % count] for group in (lows, highs, nans))
                     low.value, high.value = minimum(low.value, x), maximum(high.value, x)
                     nan.value = select(x.not_equal(x), x, nan.value)
-            spoiled = ReduceOp.SUM.pairwise([nan.value for nan in nans])
+            any_nan = ReduceOp.SUM.pairwise([nan.value for nan in nans])
             for fold, group, output in (
                 (ReduceOp.MIN, lows, self.least),
                 (ReduceOp.MAX, highs, self.greatest),
             ):
                 vector = fold.pairwise([accumulator.value for accumulator in group])
-                result = fold.across_lanes(select(spoiled.not_equal(spoiled), spoiled, vector))
+                result = fold.across_lanes(select(any_nan.not_equal(any_nan), any_nan, vector))
                 builder.pointer(output, [row]).store(result)
 
 

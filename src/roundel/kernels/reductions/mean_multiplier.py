@@ -29,6 +29,7 @@ class FillSumParameters(Kernel):
         count = builder.index(builder.size(self.count)).to(I64)
         if self.averages:
             divisor = maximum(count, 1)
+            # The mantissa first gains the bits that the division would lose.
             gained = minimum(minimum(bit_length(divisor) - 1, 32), exponent + 31)
             mantissa, exponent = (mantissa << gained) // divisor, exponent - gained
         right, left = maximum(-exponent, 0), minimum(maximum(exponent, 0), MAX_LEFT_SHIFT)

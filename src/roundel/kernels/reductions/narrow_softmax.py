@@ -86,7 +86,7 @@ class NarrowFloatSoftmax(_NarrowSoftmax):
 
 @dataclass(frozen=True)
 class NarrowByteSoftmax(_NarrowSoftmax):
-    """Has `ByteSoftmax`'s arithmetic, which stays within int32 for so few classes."""
+    """Computes what `ByteSoftmax` does, in int32, which is enough for so few classes."""
 
     #: The exponential of each distance below the greatest, in Q0.31.
     table: View
@@ -103,7 +103,7 @@ class NarrowByteSoftmax(_NarrowSoftmax):
 
 def narrow_summand(exponential: Value) -> Value:
     """Rounds a term of the sum. It shifts twice, as adding half to the greatest would overflow."""
-    return shifted_half_up(exponential >> SUM_INTEGER_BITS - 1, 1)
+    return shifted_half_up(exponential >> (SUM_INTEGER_BITS - 1), 1)
 
 
 def narrow_normalizer(isa: Isa, total: Value, output: View) -> tuple[Value, Value]:

@@ -84,19 +84,16 @@ class Reduce(_Reduction):
 
     @classmethod
     def of(cls, reducer: Reducer, x: View, axes: Sequence[int], epilogue: Epilogue) -> "Reduce":
-        views = iter(_split_axes(x, axes, views_in((epilogue, reducer))))
-        return cls(next(views), next(views), *map_views((epilogue, reducer), lambda _: next(views)))
+        firsts, span, *others = _split_axes(x, axes, views_in((epilogue, reducer)))
+        reshaped = iter(others)
+        return cls(firsts, span, *map_views((epilogue, reducer), lambda _: next(reshaped)))
 
     def emit(self, builder: KernelBuilder) -> None:
+        is_arithmetic = self.reducer.fold in (ReduceOp.SUM, ReduceOp.PRODUCT)
+        ordered = builder.strict and self.span.element.is_float and is_arithmetic
         # Strict order follows the axes as they are, since merging them depends on the layout.
-        rounds = self.span.element.is_float and self.reducer.fold in (
-            ReduceOp.SUM,
-            ReduceOp.PRODUCT,
-        )
-        ordered = builder.strict and rounds
-        replace(self, span=(_without_ones if ordered else _merged)(self.span))._emit(
-            builder, ordered
-        )
+        span = _without_ones(self.span) if ordered else _merged(self.span)
+        replace(self, span=span)._emit(builder, ordered)
 
     def _emit(self, builder: KernelBuilder, ordered: bool) -> None:
         *outer, width = self.firsts.shape
@@ -346,5 +343,5 @@ class RescaledProduct(_Reduction):
 
     def _rescaled(self, x: Value) -> Value:
         product = minimum(maximum(x, -self.limit), self.limit) * self.mantissa
-        scaled = (product + (1 << self.shift - 1)) >> self.shift
+        scaled = (product + (1 << (self.shift - 1))) >> self.shift
         return minimum(maximum(scaled, -I32.limits[1]), I32.limits[1])

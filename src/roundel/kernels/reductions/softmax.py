@@ -11,7 +11,7 @@ from roundel.kernels.arithmetic import scalar_splines
 from roundel.kernels.epilogue import load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder
-from roundel.kernels.map import interleaved
+from roundel.kernels.map import interleave_streams
 from roundel.kernels.ragged_rows import sweep_row
 from roundel.kernels.reductions.fold import ReduceOp, loaded_type, summation_chunks
 from roundel.kernels.reductions.ordered import OrderedFold
@@ -89,7 +89,7 @@ class RowKernel(Kernel):
                     map(partial(scalar_splines.exp_of_negative, isa), exponents, streams)
                 )
             else:
-                results = interleaved(builder, streams)
+                results = interleave_streams(builder, streams)
             yield from zip(tile, results, strict=True)
 
 
@@ -135,6 +135,7 @@ class FloatSoftmax(RowKernel):
         def stored(column: Index, count: int) -> list[Value]:
             return [builder.pointer(self.output, [row, column]).load(count)]
 
+        # The generator emits its stores only as it is consumed.
         list(self._store(builder, row, greatest))
         fold = OrderedFold(builder, ReduceOp.SUM, stored, lanes=builder.isa.lanes)
         return fold.over(builder.size(self.x.shape[1]))[0]
@@ -142,7 +143,10 @@ class FloatSoftmax(RowKernel):
 
 @dataclass(frozen=True)
 class FloatLogSoftmax(RowKernel):
-    """Counts the maxima apart: each weighs 1, and adding that would round small weights away."""
+    """Computes the log-softmax of long rows, a few at a time.
+
+    The maxima are counted apart: each weighs 1, and adding that would round small weights away.
+    """
 
     output: View
     #: Scratch for a few rows' maxima and sums, [2, row]. Short rows overlap only pass by pass.

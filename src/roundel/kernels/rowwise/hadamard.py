@@ -76,7 +76,9 @@ class RotateRows(Kernel):
             _store_transformed(first, span, [(first + n * span).load(lanes) for n in range(count)])
 
     def _prefetch(self, builder: KernelBuilder, origin: Sequence[Index], length: int) -> None:
-        for view in self.streamed if builder.isa.lanes > 1 else ():
+        if builder.isa.lanes == 1:
+            return
+        for view in self.streamed:
             for offset in range(0, length * view.element.bytes, CACHE_LINE):
                 builder.pointer(view, origin).prefetch(_PREFETCH_BYTES + offset)
 

@@ -14,7 +14,7 @@ from roundel.lang import F32
 
 @dataclass(frozen=True)
 class RowMeans(Kernel):
-    """Unlike `Reduce`, it reads any expression, and sums several vectors in each step."""
+    """Averages each row. Unlike `Reduce`, it reads any expression, several vectors at a time."""
 
     #: Its expression gives the terms, and nothing is stored in its output.
     terms: Epilogue
