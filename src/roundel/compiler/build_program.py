@@ -18,6 +18,7 @@ from roundel.ir import Dim, Shape, Symbol, Tensor
 from roundel.ir.dims import free_symbols, in_dependency_order, size_hint
 from roundel.lang.targets import Target
 
+#: In the units of `StepInfo.work`. A longer program runs even its short calls on threads.
 _LONG_PROGRAM_WORK = 25_000_000
 
 
@@ -65,7 +66,8 @@ def build_program(
     temporaries = _place_temporaries(sizes, liveness, overwritable if in_place else {}, slots)
     blocks = _assign_blocks({slots[t] for t in data_sized}, temporaries, first_temporary)
 
-    arguments = [s.dim for _, extras in translator.generated.values() for s in extras if s]
+    extras = (symbol for _, symbols in translator.generated.values() for symbol in symbols)
+    arguments = [symbol.dim for symbol in extras if symbol]
     operands = [dim for guard in graph.guards for dim in guard.operands]
     manifest = Manifest(
         tuple(
@@ -132,10 +134,9 @@ def _place_temporaries(
         first, last = liveness.ranges[tensor]
         for replaced in overwritable.get(tensor, ()):
             number = slots.get(replaced, -1) - first_slot
-            if number >= 0 and (temporaries[number].size, temporaries[number].last) == (
-                size,
-                first,
-            ):
+            if number < 0:
+                continue
+            if temporaries[number].size == size and temporaries[number].last == first:
                 temporaries[number] = temporaries[number]._replace(last=last)
                 break
         else:
@@ -153,7 +154,10 @@ def _assign_blocks(
     others = sorted(slots.difference(outputs))
     regions = assign_regions([temporaries[slot - first_temporary] for slot in others])
     blocks = {slot: block for block, slot in enumerate(outputs, 1)}
-    return blocks | {s: 1 + len(outputs) + r for s, r in zip(others, regions, strict=True)}
+    first_shared = 1 + len(outputs)
+    for slot, region in zip(others, regions, strict=True):
+        blocks[slot] = first_shared + region
+    return blocks
 
 
 def _padded(size: Dim) -> Dim:

@@ -48,9 +48,10 @@ def _with_follower(call: object, follower: Call) -> Call | None:
 
 
 class CallTranslator:
-    """`scratch` has the size of each thread's copy of a buffer.
+    """Translates actions to calls, and collects the kernels, faults and guards that they use.
 
-    `data_sized` has the size of each buffer that must be reserved in the run, before its first use.
+    `scratch` has the size of each thread's copy of a buffer. `data_sized` has the size of each
+    buffer that must be reserved in the run, before its first use.
     """
 
     def __init__(
@@ -65,8 +66,8 @@ class CallTranslator:
         self._reservations: list[Reserve] = []
         self.parallel_calls = 0
         self.generated: dict[Kernel, Generated] = {}
-        #: For kernels that are equal but for their symbols, the first and its symbols.
-        self._firsts: dict[Hashable, tuple[Kernel, list[Symbol]]] = {}
+        #: For kernels that are equal but for their symbols, the first one seen and its symbols.
+        self._representatives: dict[Hashable, tuple[Kernel, list[Symbol]]] = {}
         self.faults: list[tuple[str, str, str]] = []
         self.guards: dict[Guard, None] = {}
         self.loops = False
@@ -152,7 +153,7 @@ class CallTranslator:
         assert isinstance(action, Kernel)
         key, arguments = abstract(action)
         pattern, symbols = without_data_symbols(key)
-        first, first_symbols = self._firsts.setdefault(pattern, (key, symbols))
+        first, first_symbols = self._representatives.setdefault(pattern, (key, symbols))
         if first not in self.generated:
             name = f"{type(key).__name__.lstrip('_')}_{len(self.generated)}"
             self.generated[key] = generate(key, name, self.target)

@@ -21,6 +21,7 @@ _MULTIPLE = 4
 
 
 def without_unread_channels(graph: Graph) -> Graph:
+    """Returns the graph with dead channels removed from its activations and weights."""
     operators = [bind(node) for node in graph.nodes]
     #: For each tensor that could be narrowed, the output of the layer that makes its channels.
     origins: dict[Tensor, Tensor] = {}
@@ -104,6 +105,7 @@ def _with_fewer_weights(op: Operator, channels: dict[Tensor, Array]) -> Node:
 
 
 def _select(constant: Tensor, entries: Array, axis: int, scaled_axis: int) -> Tensor:
+    """Keeps some entries of a constant's axis, with their scales if it is `scaled_axis`."""
     assert constant.value is not None
     quantization = constant.quantization
     if quantization and axis == scaled_axis:

@@ -16,8 +16,9 @@ ENTRY = "roundel_run"
 POLL = "roundel_interrupted"
 #: LLVM's time grows faster than a function's length, so long programs are cut into parts.
 _CALLS_PER_PART = 64
-#: This takes some tens of milliseconds.
+#: So much work takes some tens of milliseconds, which bounds the delay of an interrupt.
 _WORK_BETWEEN_POLLS = 200_000_000
+#: A dimension with this many terms is worth computing from the previous such sum.
 _LONG_SUM_TERMS = 8
 
 Hook: TypeAlias = Callable[[Builder, Pointer, int], None]
@@ -110,7 +111,7 @@ class _CallerEmitter(TableCode):
             with builder.otherwise():
                 self.emit_sequence(item.otherwise)
         elif isinstance(item, While):
-            self.loop(item)
+            self.emit_while(item)
         elif isinstance(item, ShapeAction):
             self.emit_shape_action(item)
         elif item.parallel:
@@ -125,9 +126,8 @@ class _CallerEmitter(TableCode):
         manifest = self.manifest
         if isinstance(action, Check):
             with self.builder.when(self.breaks(action.guard)):
-                self.builder.return_(
-                    len(manifest.faults) + manifest.run_guards.index(action.guard) + 1
-                )
+                number = len(manifest.faults) + manifest.run_guards.index(action.guard)
+                self.builder.return_(number + 1)
         elif isinstance(action, Bind):
             values = [(symbol, self.size(dim)) for symbol, dim in action.values]
             for symbol, value in values:
@@ -148,7 +148,7 @@ class _CallerEmitter(TableCode):
         start = (self.table + self.program.slots[buffer]).to(U8.pointer).load()
         return Pointer(start) + self.size(offset)
 
-    def loop(self, loop: While[_Leaf]) -> None:
+    def emit_while(self, loop: While[_Leaf]) -> None:
         """Emits a WHILE, which counts its work and polls for an interrupt every so often."""
 
         def condition() -> Value:
@@ -183,18 +183,9 @@ class _CallerEmitter(TableCode):
         threads = minimum((pool_slots + 2).load(), parallel.threads)
         call_time = pool_slots + POOL_SLOTS + parallel.number
         address = builder.address_of(job.builder.function.name)
-        numbers = map(
-            self.int64,
-            (
-                self.size(call.rows),
-                parallel.grain,
-                threads,
-                parallel.min_nanoseconds,
-            ),
-        )
-        builder.call_through(
-            function, I32, pool, call_time.value, address, self.table.value, *numbers
-        )
+        settings = self.size(call.rows), parallel.grain, threads, parallel.min_nanoseconds
+        arguments = pool, call_time.value, address, self.table.value, *map(self.int64, settings)
+        builder.call_through(function, I32, *arguments)
 
     def call(self, call: _Leaf) -> Value:
         assert isinstance(call, Call)

@@ -12,8 +12,8 @@ from roundel.compiler.patterns import with_fused_patterns
 from roundel.compiler.patterns.lookup_table import is_byte_lookup
 from roundel.ir import Array, DType, Graph, Tensor
 from roundel.ir.analysis import UseDef
-from roundel.kernels.lowering import EXPRESSIONS, RULES, Layouts
-from roundel.kernels.lowering.registry import LoweringRule, can_fuse_epilogue
+from roundel.kernels.lowering import RULES, Layouts
+from roundel.kernels.lowering.registry import LoweringRule, can_fuse_epilogue, has_expression
 from roundel.kernels.view import Border
 from roundel.lang.targets import TARGETS, Target
 from roundel.lang.targets.microcontroller import Microcontroller
@@ -82,7 +82,7 @@ def fuse(graph: Graph, target: Target = TARGETS["portable"]) -> list[Group]:
         sole_producers = [
             producing[t] for t in node.operands if t in producing and use_def.has_one_use(t)
         ]
-        if op.name in EXPRESSIONS and EXPRESSIONS[op.name].applies(op):
+        if has_expression(op):
             # Joining the latest candidate delays a group the least.
             candidates = [group for group in sole_producers if _can_join(group, op, target)]
             group = max(candidates, key=order.__getitem__, default=Group())
@@ -112,11 +112,11 @@ def _can_join(group: Group, op: Operator, target: Target) -> bool:
     shape = op.output.shape
     # A matrix product flattens its leading axes, which must not split a broadcast in two.
     flattens = group.layouts < Layouts.BORDERED
-    simple = all(t.shape == shape or set(t.shape[:-1]) <= {1} for t in op.node.operands)
+    broadcasts_by_rows = all(t.shape == shape or set(t.shape[:-1]) <= {1} for t in op.node.operands)
     return (
         group.outputs[0].shape == shape
         and len(group.tail) < _MAX_EPILOGUE_OPERATORS
-        and (simple or not flattens)
+        and (broadcasts_by_rows or not flattens)
     )
 
 
@@ -126,7 +126,7 @@ def _foldable_pad(group: Group, producer: Group, target: Target) -> Pad | None:
     if not isinstance(pad, Pad) or producer.tail or pad.unknown_shape_inputs:
         return None
     if isinstance(op, MaxPool2D) and target.has_fast_vectors:
-        if not _leaves_maxima_alone(pad, op):
+        if not _preserves_maxima(pad, op):
             return None
     elif type(pad) is not Pad or not (group.rule and group.rule.fuses_padding(op)):
         return None
@@ -134,13 +134,13 @@ def _foldable_pad(group: Group, producer: Group, target: Target) -> Pad | None:
     if pad.output is not image or image in others:
         return None
     batch, _, _, channels = pad.pads
-    same = pad.x.zero_point == image.zero_point and pad.x.dtype is image.dtype
+    same_encoding = pad.x.zero_point == image.zero_point and pad.x.dtype is image.dtype
     if pad.x.is_quantized and image.is_quantized:
-        same = same and pad.x.scale == image.scale
-    return pad if same and batch == channels == (0, 0) and 0 not in pad.x.shape else None
+        same_encoding = same_encoding and pad.x.scale == image.scale
+    return pad if same_encoding and batch == channels == (0, 0) and 0 not in pad.x.shape else None
 
 
-def _leaves_maxima_alone(pad: Pad, pool: MaxPool2D) -> bool:
+def _preserves_maxima(pad: Pad, pool: MaxPool2D) -> bool:
     """Whether the padding is the least value and fills no window, so the pool can skip it."""
     if pool.padding is not Padding.VALID or pad.output is not pool.x:
         return False

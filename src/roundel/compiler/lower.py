@@ -68,7 +68,7 @@ class Lowering:
         graph: Graph,
         target: Target,
         known: Iterable[Symbol],
-        layouts: Placement | None = None,
+        caller: Placement | None = None,
         outer: Mapping[Tensor, Tensor] | None = None,
         parity: View | None = None,
         *,
@@ -81,7 +81,7 @@ class Lowering:
             graph,
             self.groups,
             target,
-            layouts,
+            caller,
             outer or {},
             is_loop_body=parity is not None,
             in_slices=in_slices,
@@ -153,7 +153,7 @@ class Lowering:
         if free_symbols(dims).difference(self._known, binding):
             raise NeedsStaticShapeError
 
-    def _inner(
+    def _lower_subgraph(
         self,
         graph: Graph,
         arguments: Sequence[Tensor],
@@ -181,7 +181,9 @@ class Lowering:
         }
 
     def _call(self, graph: Graph, op: control_flow.If | control_flow.CallGraph) -> list[Nested]:
-        inner = self._inner(graph, op.arguments, destinations=self._destinations(graph, op))
+        inner = self._lower_subgraph(
+            graph, op.arguments, destinations=self._destinations(graph, op)
+        )
         results = inner.outputs
         sizes = [(symbol, results[output].shape[axis]) for symbol, output, axis in op.node.binds]
         copies = _copies(results, list(map(self.placement.view, op.outputs)))
@@ -196,7 +198,10 @@ class Lowering:
         if isinstance(op, control_flow.While):
             return self._loop(op)
         assert isinstance(op, control_flow.CallOnce) and op.done
-        first: list[Nested] = [*self._inner(graphs[0], ()).steps, Copy.filling(view(op.done), True)]
+        first: list[Nested] = [
+            *self._lower_subgraph(graphs[0], ()).steps,
+            Copy.filling(view(op.done), True),
+        ]
         return [Branch(ReadFlag(view(op.done)), [], first)]
 
     def _loop(self, op: control_flow.While) -> list[Nested]:
@@ -219,9 +224,9 @@ class Lowering:
 
         ends = zip(op.values, op.outputs, body.inputs, body.outputs, strict=True)
         current = [first if before is after else output for first, output, before, after in ends]
-        test = self._inner(condition, current, changing)
+        test = self._lower_subgraph(condition, current, changing)
         parity = View.scratch(DType.INT32, ())
-        iteration = self._inner(body, current, changing, parity)
+        iteration = self._lower_subgraph(body, current, changing, parity)
         initial, outputs, carried = (
             list(map(self.placement.view, tensors)) for tensors in (op.values, op.outputs, current)
         )
@@ -310,13 +315,11 @@ def lower(
     if not actions and placement.slices:
         return None
     written = placement.storage_of(group.outputs[0]) if len(group.outputs) == 1 else None
-    if written and placement.is_written_in_parts(group.outputs[0]):
+    if written and (
+        is_in_place or written.is_variable or placement.is_written_in_parts(group.outputs[0])
+    ):
         written = None
-    return LoweredStep(
-        _describe(group),
-        actions,
-        None if is_in_place or (written and written.is_variable) else written,
-    )
+    return LoweredStep(_describe(group), actions, written)
 
 
 def _require_constants(op: Operator) -> None:
@@ -341,6 +344,8 @@ def _describe(group: Group) -> StepInfo:
 
 
 class LoweredGraph(NamedTuple):
+    """A graph as a sequence of steps, with the buffers that their kernels touch."""
+
     inputs: Sequence[Tensor]
     #: Each output has a buffer of its own.
     outputs: Sequence[Tensor]
@@ -355,10 +360,12 @@ class LoweredGraph(NamedTuple):
 def lower_graph(
     graph: Graph, target: Target, input_symbols: Iterable[Symbol] = (), *, in_slices: bool = False
 ) -> LoweredGraph:
-    """With `in_slices`, tensors may be stored as parts of others, which saves time but not RAM."""
-    known = free_symbols(dim for tensor in graph.inputs for dim in tensor.shape).union(
-        input_symbols
-    )
+    """Lowers a model's main graph, and gives each of its outputs a buffer of its own.
+
+    With `in_slices`, tensors may be stored as parts of others, which saves time but not RAM.
+    """
+    input_dims = (dim for tensor in graph.inputs for dim in tensor.shape)
+    known = free_symbols(input_dims).union(input_symbols)
     guards = tuple(guard for guard in graph.guards if free_symbols(guard.operands) <= known)
     later = tuple(guard for guard in graph.guards if not free_symbols(guard.operands) <= known)
     lowering = Lowering(replace(graph, guards=later), target, known, in_slices=in_slices)
@@ -366,12 +373,13 @@ def lower_graph(
     unclaimed = {tensor for group in lowering.groups for tensor in group.outputs}
     outputs: list[Tensor] = []
     for tensor in graph.outputs:
-        outputs.append(
-            tensor if tensor in unclaimed else replace(tensor, data=None, symbolic_value=None)
-        )
-        if tensor not in unclaimed and 0 not in tensor.shape:
+        if tensor in unclaimed:
+            unclaimed.remove(tensor)
+            outputs.append(tensor)
+            continue
+        outputs.append(replace(tensor, data=None, symbolic_value=None))
+        if 0 not in tensor.shape:
             steps.append(_copy_out(tensor, outputs[-1], placement))
-        unclaimed.discard(tensor)
     bound = tuple(dict.fromkeys(lowering.bound_symbols))
     return LoweredGraph(graph.inputs, outputs, steps, placement, guards, bound)
 

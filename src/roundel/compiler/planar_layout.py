@@ -34,7 +34,7 @@ _MIN_WIDTH, _MIN_CHANNELS = 16, 8
 def with_planar_images(graph: Graph, target: Target) -> Graph:
     if not target.has_fast_vectors:
         return graph
-    use_def = UseDef(graph.nodes, graph.outputs)
+    use_def = UseDef.of(graph)
     replacements: dict[Node, Node] = {}
     for node in graph.nodes:
         if _is_transpose(node, TO_NHWC) and (chain := _chain_after(node, use_def)):
@@ -57,7 +57,7 @@ def _chain_after(first: Node, use_def: UseDef) -> list[Node] | None:
     """Returns the nodes up to the transpose back to NCHW, if all of them can work on planes."""
     chain: list[Node] = []
     image = first.outputs[0]
-    while use_def.has_one_use(image) and not use_def.is_output(image):
+    while use_def.has_one_use(image):
         is_narrow = size_hint(image.shape[2]) < _MIN_WIDTH
         if has_channel_scales(image) or (is_narrow and size_hint(image.shape[3]) >= _MIN_CHANNELS):
             return None
@@ -86,6 +86,7 @@ def _treats_planes_alike(op: Operator, image: Tensor) -> bool:
 
 
 def _on_planes(chain: list[Node]) -> dict[Node, Node]:
+    """Returns a replacement for each node of a chain that starts and ends with a transpose."""
     planes = {}
     for node in chain[:-1]:
         batch, height, width, channels = (image := node.outputs[0]).shape
@@ -99,6 +100,7 @@ def _on_planes(chain: list[Node]) -> dict[Node, Node]:
 
 
 def _as_one_transpose(node: Node, use_def: UseDef) -> dict[Node, Node]:
+    """Returns replacements for SPACE_TO_DEPTH or its inverse, and the transposes around it."""
     op = bind(node)
     assert isinstance(op, DepthToSpace | SpaceToDepth)
     if not (only_moves_data(op) and use_def.has_one_use(op.x) and use_def.has_one_use(op.output)):

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 ALIGNMENT = 64
 #: How many numbers a failing kernel may report.
 FAULT_SLOTS = 3
+#: The thread pool's parallel-for function, its context, and the most threads to use.
 POOL_SLOTS = 3
 #: The status of a run that the host ended: it was told to stop, or had no memory to give.
 HOST_FAILED = -1
@@ -171,7 +172,7 @@ class Manifest:
     temporaries: tuple[Temporary, ...]
     symbols: tuple[Symbol, ...]
     steps: tuple[StepInfo, ...]
-    #: For each fault, the node's label and then the fields of an `ops.faults.Fault`.
+    #: For each fault, the node's label and then the fields of an `ops.core.faults.Fault`.
     faults: tuple[tuple[str, str, str], ...]
     #: Whether it has a WHILE, and so may run for any time.
     loops: bool

@@ -57,8 +57,8 @@ def compile_static(
         lowered = fuse_for_cache(lowered, target)
     scheduler = RamScheduler(lowered, target.options.alignment)
     if ram is None:
-        fuses = target.options.minimize_ram and not largest
-        plan = scheduler.by_default() if fuses else scheduler.unfused()
+        fuses_rows = target.options.minimize_ram and not largest
+        plan = scheduler.by_default() if fuses_rows else scheduler.unfused()
     else:
         variables = (tensor for tensor in Liveness(lowered.steps).ranges if tensor.is_variable)
         state = sum(aligned(tensor.size_in_bytes, target.options.alignment) for tensor in variables)

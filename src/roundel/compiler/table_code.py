@@ -9,9 +9,7 @@ from roundel.ir import Dim, Symbol
 from roundel.ir.dims import bounds, in_dependency_order
 from roundel.ir.guards import Guard
 from roundel.kernels.kernel import compute_dim
-from roundel.lang import F64, I32, I64, INDEX, U8, Builder, Index, Pointer, Value
-from roundel.lang import maximum as larger
-from roundel.lang import minimum as smaller
+from roundel.lang import F64, I32, I64, INDEX, U8, Builder, Index, Pointer, Value, maximum, minimum
 
 #: The host supplies this function, which takes the context in the table's `host_slot`. It gives
 #: every block at least the capacity that it needs, or else returns other than 0.
@@ -42,7 +40,7 @@ class TableCode:
         return size.to(INDEX) if isinstance(size, Value) else self.builder.index(size)
 
     def value_of(self, symbol: Symbol) -> Value:
-        """Symbols that are derived from data are computed at each use, since loops rebind them."""
+        """Returns a symbol's value. One derived from data is recomputed, since loops rebind it."""
         known: dict[Symbol, Value] = {}
 
         def look_up(symbol: Symbol) -> Value:
@@ -66,8 +64,8 @@ class TableCode:
         operation, dividend, _ = symbol.definition
         first = self.int64(left)
         if operation != "//":
-            return (smaller if operation == "min" else larger)(first, right)
-        divisor = right if isinstance(right, int) else larger(right, 1)
+            return (minimum if operation == "min" else maximum)(first, right)
+        divisor = right if isinstance(right, int) else maximum(right, 1)
         quotient = first // divisor
         # The instruction rounds toward zero.
         return quotient if bounds(dividend)[0] >= 0 else quotient - (first % divisor < 0).to(I64)
@@ -81,7 +79,7 @@ class TableCode:
         # A product in floating point cannot wrap around.
         total = self.builder.constant(F64, 1.0)
         for size in others:
-            total *= larger(size, 1).to(F64)
+            total *= maximum(size, 1).to(F64)
         return total > first.to(F64)
 
     def reserve(self, block: int, size: Index) -> Value:

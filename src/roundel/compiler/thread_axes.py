@@ -1,7 +1,7 @@
-"""Gives a kernel other rows, where its own would divide badly among threads.
+"""Chooses the axis that threads divide, where a kernel's own rows would divide badly.
 
-A small, deep image goes by slices of its channels. An elementwise kernel or a copy gets more rows,
-where coalescing its axes has left only one long row, or one for each of three colours.
+A small, deep image is divided by slices of its channels. An elementwise kernel or a copy gets more
+rows, where coalescing its axes has left only one long row, or one for each of three colours.
 """
 
 from dataclasses import replace
@@ -62,6 +62,7 @@ def _depthwise_by_channels(kernel: Depthwise | DepthwiseDot, target: Target) -> 
 
 
 def _with_other_rows(kernel: Map | Copy, threads: int) -> Kernel:
+    """Swaps the first two axes or cuts the rows into pieces, if that balances the threads."""
     views = views_in(kernel)
     rows, second, *others = shape = views[0].shape
     is_plain_copy = all(v.strides[-1] in (0, 1) for v in views) and size_hint(shape[-1]) >= FULL_RUN

@@ -46,7 +46,7 @@ class Placement:
         return self.aliases.get(tensor, tensor)
 
     def buffer_of(self, tensor: Tensor) -> Tensor:
-        """Does what `storage_of` does, but gives for a slice the whole that it is a part of."""
+        """Returns the tensor that owns the buffer, looking through slices as well as aliases."""
         buffer = self.slices[tensor].buffer if tensor in self.slices else self.storage_of(tensor)
         assert isinstance(buffer, Tensor)
         return buffer
@@ -135,10 +135,8 @@ def _choose_layouts(
         layout = Layout()
         if group.main and group.rule and group.inputs and not target.options.minimize_ram:
             layout = preferred_input_layout(group.main, target, group.padding)
-            first, part = (
-                placement.buffer_of(group.inputs[0]),
-                placement.slices.get(group.inputs[0]),
-            )
+            first = placement.buffer_of(group.inputs[0])
+            part = placement.slices.get(group.inputs[0])
             if part and not (
                 is_channel_range(part, View.dense(first)) and is_static(first.shape[3:])
             ):
@@ -184,6 +182,11 @@ def _alias_reshapes(graph: Graph, groups: Sequence[Group]) -> dict[Tensor, Tenso
     }
 
 
+def _is_stateful_call(group: Group) -> bool:
+    """Whether the group runs a subgraph that may read or write any variable."""
+    return bool(group.main and group.main.node.subgraphs and group.main.node.touches_state)
+
+
 def _alias_variable_reads(
     graph: Graph, groups: Sequence[Group], reshaped: Mapping[Tensor, Tensor]
 ) -> dict[Tensor, Tensor]:
@@ -195,12 +198,11 @@ def _alias_variable_reads(
     for position, group in reversed(list(enumerate(groups))):
         if isinstance(group.main, ReadVariable):
             variable, value = group.main.variable, group.main.output
-            unchanged = last_uses.get(value, 0) < min(
-                next_write.get(variable, next_call), next_call
-            )
+            next_change = min(next_write.get(variable, next_call), next_call)
+            unchanged = last_uses.get(value, 0) < next_change
             if unchanged and reshaped.get(value, value) not in outputs:
                 aliases[value] = variable
-        elif group.main and group.main.node.subgraphs and group.main.node.touches_state:
+        elif _is_stateful_call(group):
             next_call = position
         else:
             next_write.update((tensor, position) for tensor in group.inputs if tensor.is_variable)
@@ -219,7 +221,7 @@ def _alias_variable_writes(
     """
     touches = Counter(t for group in groups for t in group.inputs if t.is_variable)
     reads = Counter(g.main.variable for g in groups if isinstance(g.main, ReadVariable))
-    if any(g.main and g.main.node.subgraphs and g.main.node.touches_state for g in groups):
+    if any(map(_is_stateful_call, groups)):
         return {}
     taken, found = {*graph.outputs, *reshaped, *reshaped.values()}, {}
     for producer, group in pairwise(groups):
@@ -227,14 +229,15 @@ def _alias_variable_writes(
             continue
         variable, value = assign.variable, assign.value
         old = {t for t in producer.inputs if aliases.get(reshaped.get(t, t)) is variable}
-        multiplies = isinstance(producer.main, MatrixProduct) and old.isdisjoint(
-            producer.main.inputs
+        main = producer.main
+        reads_old_elementwise = main is None or (
+            isinstance(main, MatrixProduct) and old.isdisjoint(main.inputs)
         )
         if (
             producer.outputs == (value,)
             and value not in taken
             and touches[variable] == reads[variable] + 1
-            and (producer.main is None or multiplies)
+            and reads_old_elementwise
             and all(tensor.shape == value.shape == variable.shape for tensor in old)
         ):
             found[value] = variable

@@ -41,14 +41,14 @@ def plan_arena(
     return _plan_greedy(sizes, interference)
 
 
-def _largest_first(sizes: Sequence[int]) -> list[int]:
+def by_decreasing_size(sizes: Sequence[int]) -> list[int]:
     return sorted(range(len(sizes)), key=lambda n: -sizes[n])
 
 
 def _plan_greedy(sizes: Sequence[int], interference: Sequence[list[int]]) -> tuple[list[int], int]:
     """Places each buffer, largest first, at the lowest offset free of interfering buffers."""
     offsets: dict[int, int] = {}
-    for number in _largest_first(sizes):
+    for number in by_decreasing_size(sizes):
         offset = 0
         placed = [(offsets[n], sizes[n]) for n in interference[number] if n in offsets]
         for start, size in sorted(placed):
@@ -78,7 +78,7 @@ def _plan_centred(sizes: Sequence[int], interference: Sequence[list[int]]) -> tu
 def _colour(sizes: Sequence[int], interference: Sequence[list[int]]) -> dict[int, int]:
     """Gives each buffer, largest first, the lowest region that no interfering buffer is in."""
     regions: dict[int, int] = {}
-    for number in _largest_first(sizes):
+    for number in by_decreasing_size(sizes):
         taken = {regions[other] for other in interference[number] if other in regions}
         regions[number] = next(n for n in count() if n not in taken)
     return regions

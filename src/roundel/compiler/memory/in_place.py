@@ -35,7 +35,7 @@ def coalesce_buffers(
 
 
 def _loop_values(group: Group, *, invariant: bool) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields the first and last forms of those values of a WHILE that do, or do not, change."""
+    """Yields the initial and final tensors of a WHILE's invariant values, or of its others."""
     if isinstance(loop := group.main, While):
         _, body = loop.node.subgraphs
         ends = zip(loop.values, loop.outputs, body.inputs, body.outputs, strict=True)

@@ -26,7 +26,7 @@ def with_projections_in_loops(graph: Graph) -> Graph:
 
 
 def _sink_one(graph: Graph) -> Graph | None:
-    uses = UseDef(graph.nodes, graph.outputs)
+    uses = UseDef.of(graph)
     for loop in (node for node in graph.nodes if node.subgraphs and isinstance(bind(node), While)):
         for number, (value, result) in enumerate(zip(loop.operands, loop.outputs, strict=True)):
             producer = uses.producers.get(value)

@@ -7,7 +7,12 @@ partly overlap the input that it is computed from.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from roundel.compiler.memory.greedy import aligned, interference_graph, plan_by_reuse
+from roundel.compiler.memory.greedy import (
+    aligned,
+    by_decreasing_size,
+    interference_graph,
+    plan_by_reuse,
+)
 from roundel.compiler.program import Temporary
 from roundel.ir.dims import size_hint
 
@@ -18,7 +23,7 @@ _MAX_SEARCHES = 6
 
 
 class Overlap(NamedTuple):
-    """The values of an output's start less its input's that are safe, though the two overlap."""
+    """The offsets from an input's start at which an output may safely overlap it."""
 
     #: Any offset up to this, if its rows are computed first to last.
     forward_max: int | None = None
@@ -68,7 +73,7 @@ class _Packer(NamedTuple):
 
     def largest_first(self) -> dict[int, int]:
         offsets: dict[int, int] = {}
-        for number in sorted(range(len(self.sizes)), key=lambda n: -self.sizes[n]):
+        for number in by_decreasing_size(self.sizes):
             offsets[number] = next(
                 self._candidate_offsets(number, offsets, sum(self.sizes) * self.alignment)
             )

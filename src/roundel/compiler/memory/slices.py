@@ -125,7 +125,8 @@ class _Planner:
             )
             for tensor in tensors:
                 users = self._users[self._owner(tensor)].setdefault(tensor, [])
-                users += [] if is_alias else [group]
+                if not is_alias:
+                    users.append(group)
 
     def place_inputs(self, op: Concatenation | Pack) -> None:
         """Places what a concatenation joins in its output."""
@@ -214,7 +215,8 @@ class _Planner:
             return False
         if view.shape != tensor.shape or not self._has_long_runs(view):
             return False
-        if not all(_takes(group, t, views[t]) for t, groups in users.items() for group in groups):
+        uses = ((group, t) for t, groups in users.items() for group in groups)
+        if not all(_supports_view(group, t, views[t]) for group, t in uses):
             return False
         self.placed[tensor] = Placed(parent, locate)
         for other in users:
@@ -223,20 +225,18 @@ class _Planner:
         return True
 
     def _has_long_runs(self, view: View) -> bool:
+        """Whether the view's contiguous runs are long enough to be read and written quickly."""
         (merged,) = merge_axes([view])
         least = max(self._target.isa.lanes, _MIN_RUN_BYTES // view.element.bytes)
-        span = (
-            size_hint(merged.shape[0] * merged.strides[0]) * view.element.bytes
-            if merged.rank
-            else 0
-        )
-        if view.element.is_float and span > _LARGE_SPAN * self._target.options.cache_bytes:
+        span = size_hint(merged.shape[0] * merged.strides[0]) if merged.rank else 0
+        span_bytes = span * view.element.bytes
+        if view.element.is_float and span_bytes > _LARGE_SPAN * self._target.options.cache_bytes:
             least = _MIN_PREFETCHED_RUN_BYTES // view.element.bytes
         is_forward = all(size_hint(stride) > 0 for stride in merged.strides)
         return is_forward and merged.strides[-1:] == (1,) and size_hint(merged.shape[-1]) >= least
 
 
-def _takes(group: Group, tensor: Tensor, view: View) -> bool:
+def _supports_view(group: Group, tensor: Tensor, view: View) -> bool:
     """Whether the group's kernels can read or write the tensor through a strided view."""
     op, rule = group.main, group.rule
     if op is None:

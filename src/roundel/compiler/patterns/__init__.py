@@ -3,7 +3,9 @@
 Each module holds one pattern and its lowering. `operator_graph` is the graph that they search.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TypeAlias
 
 from roundel.compiler.patterns.attention import FusedAttention
 from roundel.compiler.patterns.bcq_matmul import FusedBcqMatmul
@@ -27,6 +29,9 @@ from roundel.compiler.patterns.value_range import ValueRange
 from roundel.ir import Graph
 from roundel.lang.targets import TARGETS, Target
 from roundel.ops import Operator, bind
+
+#: Fuses its pattern, if it finds that at the operator.
+_Finder: TypeAlias = Callable[[Operator, OperatorGraph], None]
 
 _FINDERS = (
     fuse_in_place_update,
@@ -53,27 +58,25 @@ _SMALL_FINDERS = (
 def with_fused_patterns(graph: Graph, target: Target = TARGETS["portable"]) -> Sequence[Operator]:
     """Returns the graph's operators in order, with a fused operator in place of each pattern."""
     dataflow = OperatorGraph([bind(node) for node in graph.nodes], graph.outputs)
+    forward, backward = dataflow.operators, dataflow.operators[::-1]
+
+    def apply(finders: Sequence[_Finder], operators: Iterable[Operator]) -> None:
+        for op in operators:
+            for find in finders:
+                if dataflow.is_available(op):
+                    find(op, dataflow)
+
     # The other fused kernels change the order of float sums.
-    finders = (fuse_in_place_update,) if graph.strict else _FINDERS
-    for op in list(dataflow.operators):
-        for find in finders:
-            if dataflow.is_available(op):
-                find(op, dataflow)
-    for op in () if graph.strict and not target.has_fast_vectors else dataflow.operators:
-        if dataflow.is_available(op):
-            fuse_token_quantization(op, dataflow, target)
-    for op in () if graph.strict else dataflow.operators:
-        if dataflow.is_available(op):
-            GatedActivation.fuse_ending_at(op, dataflow)
+    apply([fuse_in_place_update] if graph.strict else _FINDERS, forward)
+    if target.has_fast_vectors or not graph.strict:
+        apply([partial(fuse_token_quantization, target=target)], forward)
+    if not graph.strict:
+        apply([GatedActivation.fuse_ending_at], forward)
     if target.options.minimize_ram:
         share_weights(dataflow)
-    # From the end, so that each table covers as many operators as it can.
-    for op in reversed(dataflow.operators):
-        if dataflow.is_available(op):
-            FusedLookupTable.fuse_ending_at(op, dataflow)
+    # Going backward lets each table cover as many operators as it can.
+    apply([FusedLookupTable.fuse_ending_at], backward)
     # These come last, so that they take no part of a larger pattern.
-    for op in reversed(dataflow.operators) if target.has_fast_vectors else ():
-        for find_small in _EXACT_FINDERS if graph.strict else _SMALL_FINDERS:
-            if dataflow.is_available(op):
-                find_small(op, dataflow)
+    if target.has_fast_vectors:
+        apply(_EXACT_FINDERS if graph.strict else _SMALL_FINDERS, backward)
     return dataflow.live_operators()

@@ -17,7 +17,7 @@ from roundel.kernels.attention.plan import Scoring, flash_attention, quantize_ro
 from roundel.kernels.attention.visibility import KeyLimits
 from roundel.kernels.expression import RESULT, Expression
 from roundel.kernels.kernel import Kernel
-from roundel.kernels.lowering.registry import EXPRESSIONS, LoweringContext, lowers
+from roundel.kernels.lowering.registry import EXPRESSIONS, LoweringContext, has_expression, lowers
 from roundel.kernels.view import View
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import Add, Mul
@@ -27,7 +27,7 @@ from roundel.ops.nn.softmax import Softmax
 from roundel.ops.nn.weighted import Arithmetic
 from roundel.passes.engine.matcher import Const, Op, Pattern, Var, activation_of, find_matches
 
-_MOST_SCORING_STEPS = 6
+_MAX_SCORING_STEPS = 6
 
 
 def _mask_unless_ordered(low: Pattern, high: Pattern) -> Pattern:
@@ -50,10 +50,13 @@ _NAN_GUARD = Op(SelectV2.name, _IS_NUMBER, _P, _ZERO) | Op(SelectV2.name, _IS_NA
 class AttentionParts(NamedTuple):
     """The operators of decomposed attention."""
 
+    #: Multiplies the queries by the keys.
     first: BatchMatMul
+    #: The elementwise operators that scale and mask those products.
     scoring: Sequence[Operator]
     softmax: Softmax
     nan_guard: Sequence[Operator]
+    #: Multiplies the probabilities by the values.
     second: BatchMatMul
 
     @property
@@ -119,12 +122,14 @@ def match_attention(softmax: Operator, dataflow: OperatorGraph) -> AttentionPart
     second = _float_matmul(dataflow.sole_consumer(probabilities))
     if second is None or second.lhs is not probabilities or second.adjoint_lhs:
         return None
-    chain = _scoring(softmax.x, dataflow, _MOST_SCORING_STEPS) or []
+    chain = _scoring(softmax.x, dataflow, _MAX_SCORING_STEPS) or []
     first = _float_matmul(next(iter(chain), None))
     return AttentionParts(first, chain[1:], softmax, nan_guard, second) if first else None
 
 
 class FusedAttention(FusedOp):
+    """Attention as one flash-attention kernel, which never stores the matrix of scores."""
+
     name = "FUSED_ATTENTION"
 
     def __init__(self, dataflow: OperatorGraph, parts: AttentionParts) -> None:
@@ -182,19 +187,19 @@ def _nan_guard(probabilities: Tensor, dataflow: OperatorGraph) -> list[Operator]
     return []
 
 
-def _scoring(scores: Tensor, dataflow: OperatorGraph, most: int) -> list[Operator] | None:
-    """Returns a matmul and the chain of at most `most` elementwise operators up to the scores."""
+def _scoring(scores: Tensor, dataflow: OperatorGraph, max_steps: int) -> list[Operator] | None:
+    """Returns a matmul and up to `max_steps` elementwise operators that lead to the scores."""
     op = dataflow.producer(scores)
     if op is None or not dataflow.has_one_use(scores) or scores.dtype is not DType.FLOAT32:
         return None
     if _float_matmul(op):
         return [op]
-    if not most or op.name not in EXPRESSIONS or not EXPRESSIONS[op.name].applies(op):
+    if not max_steps or not has_expression(op):
         return None
     # The operand of the scores' own shape comes first, if that is known.
-    alike = sorted(op.node.operands, key=lambda tensor: tensor.shape != scores.shape)
-    earlier = next(filter(None, (_scoring(t, dataflow, most - 1) for t in alike)), None)
-    return earlier and [*earlier, op]
+    operands = sorted(op.node.operands, key=lambda tensor: tensor.shape != scores.shape)
+    earlier = next(filter(None, (_scoring(t, dataflow, max_steps - 1) for t in operands)), None)
+    return [*earlier, op] if earlier else None
 
 
 def _without_key_limits(

@@ -29,6 +29,8 @@ _Steps = tuple[Transpose | Reshaping | Selection, ...]
 
 
 class Operand(NamedTuple):
+    """The queries, keys or values, as the fused kernel reads them."""
+
     source: Alias
     #: The factor by which the operand differs from its source.
     scale: float = 1.0

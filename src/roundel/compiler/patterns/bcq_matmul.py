@@ -35,6 +35,8 @@ from roundel.ops.tensor.reshape import Transpose
 
 
 class FusedBcqMatmul(FusedOp):
+    """A binary-coded product, or the sum of one for each group of columns."""
+
     name = "FUSED_BCQ"
 
     def __init__(
@@ -69,18 +71,20 @@ class FusedBcqMatmul(FusedOp):
         self._panels = self._panels or pack_panels(target, self.matrices)
         return self._panels
 
-    def fuse_with_lookups(self, dataflow: OperatorGraph) -> None:
+    def fuse_with_tied_gathers(self, dataflow: OperatorGraph) -> None:
+        """Fuses the product and, if it is in int8, the embedding lookups that share its codes."""
         dataflow.fuse(self)
-        for number, matrix in enumerate(self.matrices if self.unrounded else ()):
-            for user in dict.fromkeys(dataflow.consumers(matrix.binary)):
-                is_tied = isinstance(user, BcqGather) and (user.axis, user.matrix) == (0, matrix)
-                if isinstance(user, BcqGather) and is_tied and dataflow.is_available(user):
+        if not self.unrounded:
+            return
+        for number, matrix in enumerate(self.matrices):
+            for user in filter(dataflow.is_available, dataflow.consumers(matrix.binary)):
+                if isinstance(user, BcqGather) and (user.axis, user.matrix) == (0, matrix):
                     dataflow.fuse(TiedBcqGather(user, self, number))
 
     @classmethod
     def fuse_at(cls, op: Operator, dataflow: OperatorGraph) -> None:
         if isinstance(op, BcqFullyConnected) and _has_constant_codes(op):
-            cls(dataflow, [op], [], op.x, op.output).fuse_with_lookups(dataflow)
+            cls(dataflow, [op], [], op.x, op.output).fuse_with_tied_gathers(dataflow)
         if not isinstance(op, SplitWithAxisInput) or op.unknown_shape_inputs or op.split_axis:
             return
         consumers = [dataflow.sole_consumer(piece) for piece in op.outputs]
@@ -91,7 +95,7 @@ class FusedBcqMatmul(FusedOp):
         if not isinstance(total, AddN) or len(total.addends) != len(groups):
             return
         if all(dataflow.sole_consumer(group.output) is total for group in groups):
-            cls(dataflow, groups, [op, total], op.x, total.output).fuse_with_lookups(dataflow)
+            cls(dataflow, groups, [op, total], op.x, total.output).fuse_with_tied_gathers(dataflow)
 
 
 class TiedBcqGather(FusedOp):
@@ -135,6 +139,7 @@ def _is_group(op: BcqFullyConnected, groups: Sequence[BcqFullyConnected]) -> boo
 
 
 def _table_sums(op: FusedBcqMatmul, context: LoweringContext) -> tuple[View, list[Action]]:
+    """Returns the sums, [token, row], and the kernels that compute them by lookup tables."""
     x = op.x.at(context).transposed([1, 0])
     x, copies = dense_copy(x) if x.strides[1] != 1 else (x, [])
     kernels, sums, ranks = bcq_matmul(context.target, x, op.matrices)

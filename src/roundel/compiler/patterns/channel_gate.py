@@ -1,8 +1,9 @@
 """Multiplies a quantized image by a gate for each channel, as squeeze-and-excite does.
 
-For one value of the gate, the requantized product is a line, (x * slope + offset) >> bits. The
-compiler fits such a line to the reference's results for each of the gate's 256 values. A small
-kernel looks up each channel's line, so that a pixel costs a multiply, an add and a shift.
+For one value of the gate, the requantized product is a fixed-point linear function of x (a line),
+(x * slope + offset) >> bits. The compiler fits such a line to the reference's results for each of
+the gate's 256 values. A small kernel looks up each channel's line, so that a pixel costs a
+multiply, an add and a shift.
 """
 
 from math import gcd
@@ -46,7 +47,7 @@ class Lines(NamedTuple):
 
 
 class ChannelGate(FusedOp):
-    """Its inputs are the image and then the gate."""
+    """An int8 MUL of an image by a gate for each channel, which are its inputs in that order."""
 
     name = "CHANNEL_GATE"
     anchor: Mul
@@ -102,12 +103,14 @@ def _fit_lines(op: Mul, x: Tensor, gate: Tensor) -> Lines | None:
 
 
 @Formula
-def _entry(isa: Isa, gate: Value, table: Table) -> Value:
+def _look_up_gate(isa: Isa, gate: Value, table: Table) -> Value:
     return isa.look_up(table.pointer(gate.builder), gate + UNSIGNED_OFFSET)
 
 
 @Formula
-def _on_line(_: Isa, x: Value, bits: Value, zero: Value, slope: Value, *offsets: Value) -> Value:
+def _evaluate_line(
+    _: Isa, x: Value, bits: Value, zero: Value, slope: Value, *offsets: Value
+) -> Value:
     offset = select(x < zero, *offsets) if len(offsets) > 1 else offsets[0]
     return (x * slope + offset) >> bits
 
@@ -122,10 +125,13 @@ def channel_gate(op: ChannelGate, context: LoweringContext) -> list[Kernel]:
     kernels: list[Kernel] = []
     for row, table in zip(rows, tables, strict=True):
         first, others = row.at(0, gate.rank - 1), row.sliced(gate.rank - 1, 1, repeats - 1)
-        kernels.append(Map.of(Epilogue.of(first, _entry(context.view(gate), table))))
-        kernels += [Copy.of(first.expanded(gate.rank - 1), others)] if repeats > 1 else []
+        kernels.append(Map.of(Epilogue.of(first, _look_up_gate(context.view(gate), table))))
+        if repeats > 1:
+            kernels.append(Copy.of(first.expanded(gate.rank - 1), others))
     by_channel = [row.at(0, gate.rank - 1) for row in rows]
-    product = _on_line(context.view(x), *parameters(np.int32, bits, x.zero_point), *by_channel)
+    product = _evaluate_line(
+        context.view(x), *parameters(np.int32, bits, x.zero_point), *by_channel
+    )
     epilogue = context.epilogue(bounded(product, op.anchor.bounds))
     repeated = {row.buffer for row in rows}
 
@@ -145,9 +151,7 @@ def channel_gate(op: ChannelGate, context: LoweringContext) -> list[Kernel]:
 def _pixels_per_row(x: Tensor, gate: Tensor) -> int:
     """Returns how many pixels to take at a time, so that their channels fill whole vectors."""
     width, channels = x.shape[-2:]
-    if not (isinstance(width, int) and isinstance(channels, int)) or gate.shape[-2:-1] not in (
-        (),
-        (1,),
-    ):
+    varies_along_row = gate.rank > 1 and gate.shape[-2] != 1
+    if varies_along_row or not (isinstance(width, int) and isinstance(channels, int)):
         return 1
     return gcd(width, FULL_RUN // gcd(channels, FULL_RUN))

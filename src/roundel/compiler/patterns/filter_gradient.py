@@ -29,7 +29,7 @@ from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.ops.tensor.slicing import Slice
 
 #: With fewer pixels, accumulators are stored too often, and transposing the images costs little.
-_LEAST_PIXELS = 48
+_MIN_PIXELS = 48
 
 
 class _Padded(NamedTuple):
@@ -38,6 +38,8 @@ class _Padded(NamedTuple):
 
 
 class FilterGradient(FusedOp):
+    """The gradient of a convolution's filters. Its inputs are the image and the output gradient."""
+
     name = "FILTER_GRADIENT"
 
     def __init__(self, anchor: Conv2D, x: _Padded, g: Tensor, after: Transpose | None) -> None:
@@ -55,7 +57,7 @@ class FilterGradient(FusedOp):
         channels, height, width, batch = op.weights.static_shape
         groups = op.x.static_shape[3] // batch
         is_depthwise = groups == channels > 1 and op.x.shape[0] == 1
-        if not is_depthwise and (groups > 1 or height * width < _LEAST_PIXELS):
+        if not is_depthwise and (groups > 1 or height * width < _MIN_PIXELS):
             return
         # Passes move transposes across padding, to wherever they cost less.
         outer = _unpadded(op.x, Border(), dataflow)
@@ -81,17 +83,17 @@ def _is_plain(op: Conv2D) -> bool:
 def _untransposed(tensor: Tensor, batch: int, dataflow: OperatorGraph) -> Tensor | None:
     """Returns the NHWC source of a tensor laid out as [channel, height, width, group * image]."""
     depth, height, width, last = tensor.static_shape
-    apart = (batch, height, width, last // batch, depth)
+    split_shape = (batch, height, width, last // batch, depth)
     steps: list[Transpose | Reshaping] = []
 
     def is_nhwc() -> bool:
         if (view := view_through(tensor, steps)) is None:
             return False
         try:
-            view = view.reshaped([depth, *apart[1:4], batch]).transposed([4, 1, 2, 3, 0])
+            view = view.reshaped([depth, *split_shape[1:4], batch]).transposed([4, 1, 2, 3, 0])
         except NeedsStaticShapeError:
             return False
-        pairs = zip(apart, view.strides, dense_strides(apart), strict=True)
+        pairs = zip(split_shape, view.strides, dense_strides(split_shape), strict=True)
         return all(length == 1 or stride == dense for length, stride, dense in pairs)
 
     while True:
@@ -100,10 +102,9 @@ def _untransposed(tensor: Tensor, batch: int, dataflow: OperatorGraph) -> Tensor
         if (producer := as_rearrangement(dataflow.producer(tensor))) is None:
             return None
         # Strides cannot express the last reshape, which joins each group to its images.
-        tensor, steps = (
-            producer.x,
-            [producer, *steps] if steps or isinstance(producer, Transpose) else [],
-        )
+        if steps or isinstance(producer, Transpose):
+            steps.insert(0, producer)
+        tensor = producer.x
 
 
 def _unpadded(tensor: Tensor, border: Border, dataflow: OperatorGraph) -> _Padded:
@@ -122,13 +123,13 @@ def _unpadded(tensor: Tensor, border: Border, dataflow: OperatorGraph) -> _Padde
                 a + b for a, b in zip(border, (*rows, *columns), strict=False)
             )
             border = Border(top, bottom, left, right)
-        elif not (isinstance(producer, Slice) and _drops_only_the_unread(producer, border)):
+        elif not (isinstance(producer, Slice) and _crops_only_unread_pixels(producer, border)):
             break
         tensor = producer.x
     return _Padded(tensor, border)
 
 
-def _drops_only_the_unread(op: Slice, border: Border) -> bool:
+def _crops_only_unread_pixels(op: Slice, border: Border) -> bool:
     """Whether the slice only crops trailing pixels that no zero padding would then stand for."""
     ends = zip(op.x.shape[1:3], op.output.shape[1:3], (border.bottom, border.right), strict=True)
     from_corner = op.begin.value is not None and not op.begin.value.any()
@@ -142,22 +143,19 @@ def filter_gradient(op: FilterGradient, context: LoweringContext) -> list[Kernel
     image, gradient = map(context.view, op.node.operands)
     image, actions = _with_border(image, op.border)
     # The convolution's strides are the filter's dilations, and the other way round.
-    down, across = op.convolution.window_axes
+    rows, columns = op.convolution.window_axes
     depth, height, width, channels = op.convolution.output.static_shape
     sums = View.scratch(DType.FLOAT32, (height, width, depth, channels))
-    per_image, row, column, _ = map(require_static, image.strides)
-    taps, steps = [height, width, depth], [row * down.stride, column * across.stride, 1]
+    image_stride, row_stride, column_stride, _ = map(require_static, image.strides)
+    taps = [height, width, depth]
+    steps = [row_stride * rows.stride, column_stride * columns.stride, 1]
     if depth == 1 or steps[1] == depth:
         taps, steps = [height, width * depth], [steps[0], steps[1] // depth]
+    pixel_steps = [image_stride, row_stride * rows.dilation, column_stride * columns.dilation]
+    # In a depthwise layer each output channel reads its own input channel.
+    channel_step = 0 if depth == image.shape[3] else 1
     patches = image.restrided(
-        [*gradient.shape[:3], *taps, channels],
-        [
-            per_image,
-            row * down.dilation,
-            column * across.dilation,
-            *steps,
-            int(depth != image.shape[3]),
-        ],
+        [*gradient.shape[:3], *taps, channels], [*pixel_steps, *steps, channel_step]
     )
     result = sums.transposed([2, 0, 1, 3]).transposed(op.order)
     return [
@@ -173,9 +171,8 @@ def _with_border(image: View, border: Border) -> tuple[View, list[Kernel]]:
     batch, height, width, depth = image.shape
     shape = (batch, height + border.top + border.bottom, width + border.left + border.right, depth)
     if image.border.covers(border):
-        return image.restrided(
-            shape, image.strides, image.offset_of([0, -border.top, -border.left])
-        ), []
+        corner = image.offset_of([0, -border.top, -border.left])
+        return image.restrided(shape, image.strides, corner), []
     padded = View.scratch(image.dtype, shape)
     inside = padded.sliced(1, border.top, height).sliced(2, border.left, width)
     return padded, [Copy.filling(padded, 0), Copy.of(image, inside)]

@@ -1,4 +1,4 @@
-"""Fuses an activation that is spelled as x * gate(x), such as SiLU, Mish or hard swish.
+"""Fuses an activation that is written as x * gate(x), such as SiLU, Mish or hard swish.
 
 As one operator it reads x once, and so can join the epilogue of the layer that produces x.
 """
@@ -8,7 +8,7 @@ from roundel.ir import DType, Tensor
 from roundel.kernels.arithmetic.fitted_activations import times_sigmoid
 from roundel.kernels.expression import Expression
 from roundel.kernels.lowering.math.elementwise import plain_result
-from roundel.kernels.lowering.registry import EXPRESSIONS, expresses
+from roundel.kernels.lowering.registry import EXPRESSIONS, expresses, has_expression
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import Mul
 from roundel.ops.nn.activations import Logistic
@@ -17,7 +17,10 @@ _MAX_GATE_OPERATORS = 8
 
 
 class GatedActivation(FusedOp):
-    """Its inputs are x and then the gate's constants, and its parts run from the product back."""
+    """x * gate(x) as one elementwise operator.
+
+    Its inputs are x and then the gate's constants. Its parts are listed from the product back to x.
+    """
 
     name = "GATED_ACTIVATION"
     anchor: Mul
@@ -51,7 +54,7 @@ def _chain(first: Tensor, last: Tensor, dataflow: OperatorGraph) -> list[Operato
 
 def _is_float_map(op: Operator) -> bool:
     is_float = all(tensor.dtype is DType.FLOAT32 for tensor in (*op.node.operands, *op.outputs))
-    return is_float and op.name in EXPRESSIONS and EXPRESSIONS[op.name].applies(op)
+    return is_float and has_expression(op)
 
 
 @expresses(GatedActivation)

@@ -1,6 +1,6 @@
 """Fuses a SPLIT and the elementwise operators on its pieces into one map (multi-output fusion).
 
-This is the cell of an LSTM or a GRU, however a model spells it: a product is split into gates,
+This is the cell of an LSTM or a GRU, however a model writes it: a product is split into gates,
 which are activated and combined with the old state. The pieces are read where they lie, and only
 the values that other operators need are stored.
 """
@@ -8,11 +8,17 @@ the values that other operators need are stored.
 from collections.abc import Mapping, Sequence
 
 from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
+from roundel.compiler.selections import Selection
 from roundel.ir import DType, Tensor
 from roundel.kernels.control import Action
 from roundel.kernels.expression import Expression
 from roundel.kernels.joint_map import assign
-from roundel.kernels.lowering.registry import EXPRESSIONS, LoweringContext, expression_of, lowers
+from roundel.kernels.lowering.registry import (
+    LoweringContext,
+    expression_of,
+    has_expression,
+    lowers,
+)
 from roundel.ops import Operator
 from roundel.ops.tensor.concat_split import SplitWithAxisInput
 
@@ -54,9 +60,7 @@ class GatedMap(FusedOp):
 def gated_map(op: GatedMap, context: LoweringContext) -> Sequence[Action]:
     known: dict[Tensor, Expression] = {}
     for piece, split in op.splits.items():
-        axis, number = split.split_axis, split.outputs.index(piece)
-        start = sum(split.lengths[:number])
-        known[piece] = context.view(split.x).sliced(axis, start, piece.shape[axis])
+        known[piece] = Selection(split, split.x, piece).within(context.view(split.x))
     for part in op.parts:
         operands = (known[t] if t in known else context.view(t) for t in part.node.operands)
         known[part.output] = expression_of(part, context.target, *operands)
@@ -64,7 +68,7 @@ def gated_map(op: GatedMap, context: LoweringContext) -> Sequence[Action]:
 
 
 def _is_cell_map(op: Operator) -> bool:
-    if op.name not in EXPRESSIONS or not EXPRESSIONS[op.name].applies(op):
+    if not has_expression(op):
         return False
     # Images keep to epilogues, which can write the borders that convolutions read.
     return op.output.dtype in _CELL_TYPES and op.output.rank == 2 and not op.node.touches_state
@@ -79,7 +83,7 @@ def _split_of(tensor: Tensor, dataflow: OperatorGraph) -> SplitWithAxisInput | N
 
 
 def _grow_region(first: Operator, dataflow: OperatorGraph) -> list[Operator]:
-    """Returns the operators to fuse. They run together, so before any other needs a result."""
+    """Returns the operators to fuse, up to the first other operator that needs their results."""
     parts: list[Operator] = []
     expression_nodes: dict[Tensor, int] = {}
     start = dataflow.positions[first]

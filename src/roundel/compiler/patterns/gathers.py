@@ -102,7 +102,7 @@ def gather_of_runs(op: GatherOfRuns, context: LoweringContext) -> list[Action]:
     return actions
 
 
-class _Entry(NamedTuple):
+class _CoordinateSource(NamedTuple):
     """Where one coordinate of every tuple comes from."""
 
     indices: Tensor
@@ -111,14 +111,14 @@ class _Entry(NamedTuple):
     wraps: bool
 
 
-def _entry_for(part: Tensor, length: Dim, dataflow: OperatorGraph) -> _Entry:
+def _coordinate_source(part: Tensor, length: Dim, dataflow: OperatorGraph) -> _CoordinateSource:
     """Looks through a broadcast, a reshape and the wrapping of negative indices."""
     op = dataflow.producer(part)
     indices = shaped = op.x if isinstance(op, BroadcastTo) and only_moves_data(op) else part
     if isinstance(op := dataflow.producer(indices), Reshaping) and is_plain_reshape(op):
         indices = op.x
     unwrapped = _before_wrapping(indices, length, dataflow)
-    return _Entry(unwrapped or indices, shaped.shape, unwrapped is not None)
+    return _CoordinateSource(unwrapped or indices, shaped.shape, unwrapped is not None)
 
 
 def _before_wrapping(indices: Tensor, length: Dim, dataflow: OperatorGraph) -> Tensor | None:
@@ -142,7 +142,7 @@ class GatherOfConcatenated(FusedOp):
     """
 
     name = "GATHER_BY_COORDINATES"
-    entries: list[_Entry]
+    entries: list[_CoordinateSource]
 
     @classmethod
     def fuse_at(cls, gather: Operator, dataflow: OperatorGraph) -> None:
@@ -154,7 +154,7 @@ class GatherOfConcatenated(FusedOp):
         is_by_entries = all(part.shape == (*gather.picks, 1) for part in joined.values)
         if is_by_entries and only_moves_data(joined) and not joined.is_activated:
             pairs = zip(joined.values, gather.params.shape, strict=False)
-            entries = [_entry_for(part, length, dataflow) for part, length in pairs]
+            entries = [_coordinate_source(part, length, dataflow) for part, length in pairs]
             inputs = [gather.params, *(entry.indices for entry in entries)]
             fused = cls(gather, [joined], inputs, gather.outputs)
             fused.entries = entries

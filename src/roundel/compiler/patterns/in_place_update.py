@@ -17,6 +17,8 @@ _UPDATE_OF_VARIABLE = Op(DynamicUpdateSlice, Op(ReadVariable, name="read", plain
 
 
 class UpdateVariable(FusedOp):
+    """Writes a slice into a variable. Its inputs are the variable, the slice and its start."""
+
     name = "UPDATE_VARIABLE"
 
 

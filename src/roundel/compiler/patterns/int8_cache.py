@@ -1,8 +1,8 @@
 """Updates and reads an int8 KV cache in place, in the layout that its variable declares.
 
-`llm/kv_cache.py` writes the form. Its codes are unpacked, updated and packed again, which would
-copy the whole cache for each token. The fused update quantizes only the new rows and stores them,
-and attention reads the variables as they are.
+In the graph that `llm/kv_cache.py` builds, the codes are unpacked, updated and packed again, which
+would copy the whole cache for each token. The fused update quantizes only the new rows and stores
+them, and attention reads the variables as they are.
 """
 
 from dataclasses import replace
@@ -68,7 +68,10 @@ def _layout(found: Match) -> CacheLayout | None:
 
 
 def _stored_rows(layout: CacheLayout, codes: Tensor, scales: Tensor, heads: View) -> StoredRows:
-    """`heads` has the leading axes, with strides that count heads."""
+    """Returns views of a cache's codes and scales, with the leading axes of `heads`.
+
+    The strides of `heads` count whole heads.
+    """
 
     def by_head(tensor: Tensor, rows: Dim, columns: int) -> Alias:
         strides = (*(stride * rows * columns for stride in heads.strides), columns, 1)
@@ -102,6 +105,8 @@ def find_int8_cache(rows: View, dataflow: OperatorGraph, *, are_keys: bool) -> S
 
 
 class UpdateInt8Cache(FusedOp):
+    """Quantizes new keys or values, and stores them in the cache's variables."""
+
     name = "UPDATE_INT8_CACHE"
     #: The new rows, [1, head, token, depth], and the cache that they join.
     new: Alias

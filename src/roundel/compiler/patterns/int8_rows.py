@@ -1,6 +1,6 @@
-"""Recognizes rows that are quantized to int8 against their own peak, as int8 attention has them.
+"""Matches rows that are quantized to int8 by their own absolute maximum, as in int8 attention.
 
-`quantization/dynamic/attention.py` writes this form.
+`quantization/dynamic/attention.py` builds this pattern.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,7 @@
 """Fuses a float layer norm's MEAN, SUB and RMS_NORM into one kernel that reads each row once."""
 
 from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
-from roundel.compiler.patterns.token_inputs import centring
+from roundel.compiler.patterns.token_inputs import mean_subtraction
 from roundel.ir import DType
 from roundel.ir.dims import product
 from roundel.kernels.arithmetic.formulas import add, multiply, rsqrt, square, subtract
@@ -23,14 +23,14 @@ _WIDTHS = range(32, 8193)
 
 
 class LayerNorm(FusedOp):
-    """Its inputs are the rows before their mean is subtracted, and gamma."""
+    """A layer norm, whose inputs are the rows before their mean is subtracted, and gamma."""
 
     name = "LAYER_NORM"
     anchor: RmsNorm
 
     @classmethod
     def fuse_at(cls, norm: Operator, dataflow: OperatorGraph) -> None:
-        if not isinstance(norm, RmsNorm) or not (parts := centring(norm.x, dataflow)):
+        if not isinstance(norm, RmsNorm) or not (parts := mean_subtraction(norm.x, dataflow)):
             return
         mean, sub = parts
         x, width = mean.node.operands[0], norm.x.shape[-1]

@@ -6,11 +6,11 @@ from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph
 from roundel.ir import Array, DType, Tensor
 from roundel.kernels.arithmetic.lookup_tables import by_table
 from roundel.kernels.expression import Expression
-from roundel.kernels.lowering.registry import EXPRESSIONS, expresses
+from roundel.kernels.lowering.registry import expresses, has_expression
 from roundel.ops import Operator
 
 _BYTES = DType.INT8, DType.UINT8
-_MOST_PARTS = 16
+_MAX_PARTS = 16
 
 
 class FusedLookupTable(FusedOp):
@@ -23,7 +23,7 @@ class FusedLookupTable(FusedOp):
         if not _is_uniform_elementwise(last) or last.output.dtype not in _BYTES:
             return
         parts, found = [last], None
-        while len(parts) < _MOST_PARTS and (earlier := _latest_feeding(parts, dataflow)):
+        while len(parts) < _MAX_PARTS and (earlier := _last_private_producer(parts, dataflow)):
             parts.append(earlier)
             match _sources(parts):
                 case [x] if x.dtype in _BYTES and x.shape == last.output.shape:
@@ -31,7 +31,8 @@ class FusedLookupTable(FusedOp):
         if found:
             dataflow.fuse(found)
 
-    def meaning(self, x: Array) -> Array:
+    def apply_parts(self, x: Array) -> Array:
+        """Evaluates the fused operators in NumPy, which gives the table's entries."""
         values = {self.node.operands[0]: x}
         for op in reversed(self.parts):
             operands = (
@@ -43,7 +44,7 @@ class FusedLookupTable(FusedOp):
 
 @expresses(FusedLookupTable)
 def looked_up(op: FusedLookupTable, x: Expression) -> Expression:
-    return by_table(op.meaning, x, op.node.operands[0].dtype)
+    return by_table(op.apply_parts, x, op.node.operands[0].dtype)
 
 
 def is_byte_lookup(op: Operator) -> bool:
@@ -59,11 +60,7 @@ def is_byte_lookup(op: Operator) -> bool:
 
 def _is_uniform_elementwise(op: Operator) -> bool:
     """Whether the operator applies one and the same function to every element."""
-    if (
-        op.name not in EXPRESSIONS
-        or isinstance(op, FusedOp)
-        or not EXPRESSIONS[op.name].applies(op)
-    ):
+    if isinstance(op, FusedOp) or not has_expression(op):
         return False
     tensors = *op.node.operands, op.output
     return all(t.size == 1 and t.value is not None for t in tensors if t.is_constant) and all(
@@ -72,12 +69,13 @@ def _is_uniform_elementwise(op: Operator) -> bool:
 
 
 def _sources(parts: list[Operator]) -> list[Tensor]:
+    """Returns the parts' operands that are neither constants nor computed among them."""
     produced = {op.output for op in parts}
     read = dict.fromkeys(tensor for op in parts for tensor in op.node.operands)
     return [tensor for tensor in read if tensor not in produced and not tensor.is_constant]
 
 
-def _latest_feeding(parts: list[Operator], dataflow: OperatorGraph) -> Operator | None:
+def _last_private_producer(parts: list[Operator], dataflow: OperatorGraph) -> Operator | None:
     """Returns the last elementwise operator whose result only the parts use."""
     producers = (dataflow.producer(tensor) for tensor in _sources(parts))
     candidates = (

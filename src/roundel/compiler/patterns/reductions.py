@@ -27,7 +27,10 @@ def _reduces_floats(op: Reduction) -> bool:
 
 
 class UnboundedExtreme(FusedOp):
-    """ONNX's ReduceMax or ReduceMin, imported as in where(all(x == -inf), -inf, REDUCE_MAX(x))."""
+    """A maximum or minimum that may be infinite, as ONNX's ReduceMax and ReduceMin may.
+
+    The maximum is imported as where(all(x == -inf), -inf, REDUCE_MAX(x)).
+    """
 
     name = "REDUCE_EXTREME"
 

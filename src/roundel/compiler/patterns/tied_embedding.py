@@ -48,6 +48,8 @@ class TiedProjection(FusedOp):
 
 
 class TiedGather(FusedOp):
+    """An embedding lookup that reads its rows from the projection's packed weights."""
+
     name = "TIED_GATHER"
 
     def __init__(self, gather: Gather, projection: TiedProjection) -> None:

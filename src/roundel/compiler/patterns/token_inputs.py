@@ -12,7 +12,7 @@ import numpy as np
 
 from roundel.compiler.patterns.operator_graph import OperatorGraph, as_rearrangement
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.kernels.lowering.registry import EXPRESSIONS
+from roundel.kernels.lowering.registry import has_expression
 from roundel.ops import Operator
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.math.elementwise import Sub
@@ -122,10 +122,10 @@ def _from_norm(
         (x,) = computed
     if not _is_float(op) or op.x.shape[-1] != width:
         return None
-    return op, [*centring(op.x, dataflow), op, *chain]
+    return op, [*mean_subtraction(op.x, dataflow), op, *chain]
 
 
-def centring(x: Tensor, dataflow: OperatorGraph) -> list[Operator]:
+def mean_subtraction(x: Tensor, dataflow: OperatorGraph) -> list[Operator]:
     """Returns the MEAN and the SUB that make an RMS norm of x into a layer norm, if they do."""
     sub = dataflow.producer(x)
     if not isinstance(sub, Sub) or not dataflow.has_one_use(x) or not _is_float(sub):
@@ -149,7 +149,7 @@ def _is_reshape(op: Operator) -> bool:
 
 def _is_row_map(op: Operator, width: Dim) -> bool:
     """Whether it is elementwise, and each operand is the whole matrix or the same for all rows."""
-    if op.name not in EXPRESSIONS or not EXPRESSIONS[op.name].applies(op) or not _is_float(op):
+    if not has_expression(op) or not _is_float(op):
         return False
     shape = op.output.shape
     return shape[-1:] == (width,) and all(

@@ -44,7 +44,10 @@ from roundel.ops.tensor.reshape import Reshaping
 
 
 class QuantizeTokens(FusedOp):
-    """Its outputs are the values, the scales, any zero points, and the floats that others need."""
+    """Quantizes each row of a hybrid layer's input, after the operators that are fused before it.
+
+    Its outputs are the values, the scales, any zero points, and the floats that others need.
+    """
 
     name = "QUANTIZE_TOKENS"
 
@@ -57,17 +60,19 @@ class QuantizeTokens(FusedOp):
         rows = product(layer.output.shape[:-1])
         dtype = quantized_type(asymmetric=self.asymmetric, dot_input=dot_input)
         self.values = Tensor(layer.x.name, dtype, (rows, layer.weights.shape[1]))
-        self.by_row = [Tensor("", DType.FLOAT32, (rows,))]
+        self.row_parameters = [Tensor("", DType.FLOAT32, (rows,))]
         if self.asymmetric and dot_input:
-            self.by_row.append(Tensor("", dtype, (rows,)))
+            self.row_parameters.append(Tensor("", dtype, (rows,)))
         computed = {op.output for op in source.operators}
         operands = [layer.x, *(t for op in source.operators for t in data_operands(op))]
         inputs = dict.fromkeys(tensor for tensor in operands if tensor not in computed)
         anchor = source.norm or (source.rotation.layer if source.rotation else layer)
-        super().__init__(anchor, source.operators, inputs, (self.values, *self.by_row, *kept))
+        super().__init__(
+            anchor, source.operators, inputs, (self.values, *self.row_parameters, *kept)
+        )
 
     def quantized(self, context: LoweringContext) -> DynamicQuantized:
-        scales, *zero_points = map(context.view, self.by_row)
+        scales, *zero_points = map(context.view, self.row_parameters)
         values, *zero_points = (
             replace(view, stored_unsigned=self.stored_unsigned)
             for view in (context.view(self.values), *zero_points)
@@ -82,7 +87,7 @@ class TokenProduct(FusedOp):
 
     def __init__(self, layer: FullyConnected, tokens: QuantizeTokens) -> None:
         self.layer, self.tokens = layer, tokens
-        inputs = tokens.values, *tokens.by_row, layer.weights, layer.bias
+        inputs = tokens.values, *tokens.row_parameters, layer.weights, layer.bias
         super().__init__(layer, [], inputs, layer.outputs)
 
     def macs(self) -> Dim:
@@ -180,10 +185,8 @@ class _RowLowering:
     def rotate(self, rotation: Rotation) -> None:
         """Adds the rotation but for its gain, which changes only the scales of the rows."""
         x, size = self.expression(rotation.layer.x), len(rotation.factors)
-        for formula, values, identity in (
-            (multiply, rotation.factors, 1),
-            (add, rotation.offsets, 0),
-        ):
+        affine = (multiply, rotation.factors, 1), (add, rotation.offsets, 0)
+        for formula, values, identity in affine:
             if (values != identity).any():
                 row = np.tile(values.astype(np.float32), self.width // size)
                 x = formula(x, View.constant(row))

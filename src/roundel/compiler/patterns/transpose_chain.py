@@ -17,6 +17,8 @@ _MIN_RUN = 4
 
 
 class TransposeChain(FusedOp):
+    """One copy, whose source has the length and the stride of each of `runs` as its axes."""
+
     name = "TRANSPOSES"
     runs: list[Run]
 

@@ -10,6 +10,8 @@ from roundel.ops.math.reduction import ReduceMax, ReduceMin, Reduction
 
 
 class ValueRange(FusedOp):
+    """Finds a tensor's minimum and maximum in one pass."""
+
     name = "REDUCE_MIN_MAX"
 
     def __init__(self, least: ReduceMin, greatest: ReduceMax) -> None:

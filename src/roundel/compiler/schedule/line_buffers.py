@@ -199,7 +199,7 @@ class Chain:
         return LineBuffer(lows // self.alignment * self.alignment, highs)
 
     def _reuse(self, source: Tensor, number: int) -> InputReuse:
-        """The output must start far enough before the input never to reach a live byte of it."""
+        """Returns how a step's output may overlap an input without reaching a live byte of it."""
         step = self.steps[number]
         overrun = step.bytes_written(self.stops[number]) - self._first_live_byte(source, number)
         distance = aligned(max(int(overrun.max()), 0), self.alignment)

@@ -62,7 +62,7 @@ class RowStep(NamedTuple):
 
 
 def _single_image_kernel(step: RowStep) -> Windowed | None:
-    """Returns the step's kernel if its rows are those of one image, as a rule."""
+    """Returns the step's kernel if its rows are those of an image whose batch is typically 1."""
     kernel = step.kernel
     if not isinstance(kernel, Windowed):
         return None

@@ -179,6 +179,11 @@ def _candidates_for(op: Operator, target: Target) -> list[LoweringCandidate]:
     return [candidate for candidate in registered if candidate.when(op)]
 
 
+def has_expression(op: Operator) -> bool:
+    """Returns whether `op` is lowered as an elementwise expression, which can be fused."""
+    return op.name in EXPRESSIONS and EXPRESSIONS[op.name].applies(op)
+
+
 def can_fuse_epilogue(op: Operator, target: Target) -> bool:
     """Returns whether elementwise operators may be fused after `op`, whichever lowering wins."""
     if op.name not in RULES or not RULES[op.name].fuses_epilogue(op):
