@@ -18,7 +18,7 @@ from roundel.kernels.control import Branch, Repeat, Tree, While
 from roundel.kernels.lowering.tensor.custom_call import DirectCall
 from roundel.kernels.view import View, element_of
 from roundel.lang import Type
-from roundel.lang.print_c import Unit, listed
+from roundel.lang.print_c import Unit, wrapped_list
 
 MACROS = """\
 /* Through integers, since a call that starts at a later row may be given an address from before
@@ -193,7 +193,7 @@ class EntryPrinter:
         ]
         arguments = list(compress(arguments, signature.kept))
         self._has_fault_words |= "fault" in arguments
-        return listed(f"{before}{signature.name}(", arguments, f"){after}")
+        return wrapped_list(f"{before}{signature.name}(", arguments, f"){after}")
 
     def _buffer(self, tensor: Tensor, offset: Dim, const_element: Type | None) -> str:
         plan = self._plan

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Builder:
+    """Appends statements to a function, in whichever loop or branch is open."""
+
     def __init__(self, name: str, result: Type = I32, *, exported: bool = False) -> None:
         assert name.isidentifier() and name.isascii()
         self.function = Function(name, result, exported)
@@ -33,7 +35,7 @@ class Builder:
         self.function.strict = strict
 
     def finish(self) -> Function:
-        """Hands the function over. Its values refer to this builder, so that breaks a cycle."""
+        """Returns the function and forgets it, which breaks the cycle through its values."""
         function = self.function
         del self.function, self._block
         return function

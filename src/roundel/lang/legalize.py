@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from roundel.lang.builder import Builder
-from roundel.lang.syntax import Branch, Function, Loop, Operation, Statement
+from roundel.lang.syntax import Function, Operation, Statement, map_blocks
 from roundel.lang.types import Type
 from roundel.lang.values import Value
 
@@ -47,11 +47,7 @@ class Legalizer(Builder):
     def _statement(self, old: Statement) -> Statement:
         if isinstance(old, Operation):
             return self._operation(old)
-        if isinstance(old, Loop):
-            return old._replace(body=self.legalized(old.body))
-        if isinstance(old, Branch):
-            return Branch(old.condition, self.legalized(old.then), self.legalized(old.otherwise))
-        return old._replace(test=self.legalized(old.test), body=self.legalized(old.body))
+        return map_blocks(old, self.legalized)
 
     def _operation(self, operation: Operation) -> Operation:
         expand, result = self._expansions.get(operation.name), operation.result

@@ -1,4 +1,4 @@
-"""Software-pipelines straight-line code, for cores that run in order.
+"""Applies software pipelining to straight-line code, for in-order cores.
 
 Such a core stalls at the first use of a load that has not arrived. LLVM's scheduler cannot be left
 to prevent that where registers are scarce: it loads either too late, or so early that they spill.

@@ -25,7 +25,7 @@ def print_c(functions: Sequence[Function]) -> str:
     return "\n".join([str(unit.prelude), *unit.definitions.values()])
 
 
-def listed(head: str, items: Sequence[str], tail: str) -> str:
+def wrapped_list(head: str, items: Sequence[str], tail: str) -> str:
     """Formats parameters or arguments on as many lines as they need."""
     indent = " " * (len(head) - len(head.lstrip()) + 4)
     lines = [head]
@@ -116,7 +116,7 @@ class Unit:
         name = function.name if function.exported else snake_case(function.name)
         result = self.prelude.type(function.result) if returns else "void"
         linkage = "" if function.exported else "static NOINLINE "
-        head = listed(f"{linkage}{result} {name}(", parameters, ") {")
+        head = wrapped_list(f"{linkage}{result} {name}(", parameters, ") {")
         self.definitions[function.name] = "\n".join([self._attributes + head, *body.lines, "}\n"])
         const = [parameter.name not in written for parameter in function.parameters]
         self.signatures[function.name] = Signature(name, flow.kept, const, returns)

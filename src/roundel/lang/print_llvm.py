@@ -92,7 +92,7 @@ def _mask(lanes: int, length: int) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=1024)
-def _picks(picks: tuple[int | None, ...], spare: int) -> str:
+def _shuffle_mask(picks: tuple[int | None, ...], spare: int) -> str:
     lanes = ", ".join(f"i32 {spare if pick is None else pick}" for pick in picks)
     return f"<{len(picks)} x i32> <{lanes}>"
 
@@ -249,7 +249,7 @@ class _FunctionPrinter:
         """
         done, size = 0, length * type.scalar.bytes
         while done < size:
-            piece = min(1 << (size - done).bit_length() - 1, 8)
+            piece = min(1 << ((size - done).bit_length() - 1), 8)
             place = self.temporary(f"getelementptr i8, ptr {address}, i64 {done}")
             yield place, f"i{8 * piece}", f"<{type.bytes // piece} x i{8 * piece}>", done // piece
             done += piece
@@ -314,8 +314,8 @@ class _FunctionPrinter:
             case "atomic_store", (pointer, value):
                 operands, order = self.typed(value, pointer), operation.detail
                 return f"store atomic {operands} {order}, align {value.type.bytes}"
-            case "call", arguments_:
-                return self.call(operation.detail, "void", arguments_)
+            case "call", values:
+                return self.call(operation.detail, "void", values)
             case "return", (value,):
                 return f"ret {self.typed(value)}\nafter.{next(self.numbers)}:"
         raise AssertionError(operation.name)
@@ -391,4 +391,4 @@ class _FunctionPrinter:
         # undefined. A lane of undef is merely arbitrary, and as free.
         spare = a.lanes if a is b else 0
         second = f"{self.type_name(a.type)} undef" if a is b and None in picks else self.typed(b)
-        return f"shufflevector {self.typed(a)}, {second}, {_picks(tuple(picks), spare)}"
+        return f"shufflevector {self.typed(a)}, {second}, {_shuffle_mask(tuple(picks), spare)}"

@@ -33,7 +33,7 @@ def concatenate(parts: Sequence[Value]) -> Value:
 
 
 def interleaved(a: Value, b: Value, half: int) -> Value:
-    """Alternates the lanes in the low or high half of each 128 bits, as hardware unpacks."""
+    """Alternates the lanes in the low or high half of each 128 bits, as PUNPCK does."""
     group = 128 // a.type.bits
     starts = range(half * group // 2, a.lanes, group)
     lanes = [start + lane for start in starts for lane in range(group // 2)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -10,6 +10,9 @@ from roundel.lang.types import Type
 
 if TYPE_CHECKING:
     from roundel.lang.values import Value
+
+#: The names of the operations that compare two values.
+COMPARISONS = "less", "less_or_equal", "greater", "greater_or_equal", "equal", "not_equal"
 
 
 class Intrinsic(NamedTuple):
@@ -93,3 +96,17 @@ def walk(block: list[Statement]) -> Iterator[Statement]:
         elif isinstance(statement, Branch):
             yield from walk(statement.then)
             yield from walk(statement.otherwise)
+
+
+def map_blocks(
+    statement: Statement, rewrite: Callable[[list[Statement]], list[Statement]]
+) -> Statement:
+    """Returns the statement with each block that is directly inside it rewritten, in order."""
+    match statement:
+        case Loop():
+            return statement._replace(body=rewrite(statement.body))
+        case While(test, condition, body):
+            return While(rewrite(test), condition, rewrite(body))
+        case Branch(condition, then, otherwise):
+            return Branch(condition, rewrite(then), rewrite(otherwise))
+    return statement

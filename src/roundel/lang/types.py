@@ -58,13 +58,13 @@ class Type(NamedTuple):
     @property
     def limits(self) -> tuple[int, int]:
         """The minimum and maximum value of an integer lane."""
-        least = -(1 << self.bits - 1) if self.is_signed else 0
+        least = -(1 << (self.bits - 1)) if self.is_signed else 0
         return least, least + (1 << self.bits) - 1
 
 
 @cache
 def _with_lanes(type: Type, lanes: int) -> Type:
-    assert lanes & (lanes - 1) == 0 < lanes
+    assert lanes > 0 and lanes & (lanes - 1) == 0, lanes
     return type._replace(lanes=lanes)
 
 

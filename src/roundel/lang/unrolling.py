@@ -5,12 +5,12 @@ Doing it here, and not by a pragma, gives the same code from every C compiler an
 
 from itertools import count
 
-from roundel.lang.syntax import Branch, Function, Loop, Operation, Statement, While
+from roundel.lang.syntax import Function, Loop, Operation, Statement, map_blocks
 from roundel.lang.types import INDEX, Kind
 from roundel.lang.values import Value
 
-#: A loop vanishes if its iterations together have no more operations than this.
-_MAX_WHOLE = 16
+#: A loop is fully unrolled if its iterations together have no more operations than this.
+_MAX_FULL_UNROLL = 16
 #: Otherwise its body is repeated, by a power of two, up to this many operations.
 #: Float loops on a core with an FPU take twice as many, since each access needs its own address.
 _MAX_BODY = 16
@@ -21,6 +21,7 @@ _LEFT_ALONE = {"schedule_barrier", "call", "routine", "return", "table", "move",
 
 
 def unroll_short_loops(function: Function, *, only_floats: bool) -> None:
+    """Unrolls the function's innermost loops or, with `only_floats`, its float and copy loops."""
     function.body[:] = _Unroller(only_floats).block(function.body)
 
 
@@ -68,15 +69,8 @@ class _Unroller:
     def block(self, statements: list[Statement]) -> list[Statement]:
         unrolled: list[Statement] = []
         for statement in statements:
-            match statement:
-                case Loop():
-                    unrolled += self._loop(statement._replace(body=self.block(statement.body)))
-                case Branch(condition, then, otherwise):
-                    unrolled.append(Branch(condition, self.block(then), self.block(otherwise)))
-                case While(test, condition, body):
-                    unrolled.append(While(test, condition, self.block(body)))
-                case _:
-                    unrolled.append(statement)
+            rewritten = map_blocks(statement, self.block)
+            unrolled += self._loop(rewritten) if isinstance(rewritten, Loop) else [rewritten]
         return unrolled
 
     def _loop(self, loop: Loop) -> list[Statement]:
@@ -90,9 +84,9 @@ class _Unroller:
             return [loop]
         counters, cost = range(start, stop, loop.step), max(sum(map(_cost, body)), 1)
         builder, unrolled = loop.counter.builder, list[Statement]()
-        if len(counters) * cost > _MAX_WHOLE:
-            most = _MAX_BODY * (2 if self._only_floats and has_floats else 1)
-            factor = 1 << max(most // cost, 1).bit_length() - 1
+        if len(counters) * cost > _MAX_FULL_UNROLL:
+            budget = _MAX_BODY * (2 if self._only_floats and has_floats else 1)
+            factor = 1 << (max(budget // cost, 1).bit_length() - 1)
             if factor == 1:
                 return [loop]
             repeated, strides = list(loop.body), _strides(loop.counter, body)

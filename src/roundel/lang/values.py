@@ -149,18 +149,16 @@ class Value:
     def to(self, element: Type) -> Value:
         """Converts each lane. A float must be in the integer's range, and loses its fraction."""
         result_type = element.of(self.lanes)
-        return (
-            self if result_type == self.type else self.builder.record("convert", result_type, self)
-        )
+        if result_type == self.type:
+            return self
+        return self.builder.record("convert", result_type, self)
 
     def bitcast(self, element: Type) -> Value:
         """Reinterprets the bits as however many lanes of `element` they make."""
         result_type = element.of(self.type.bytes // element.scalar.bytes)
-        return (
-            self
-            if result_type == self.type
-            else self.builder.record("reinterpret", result_type, self)
-        )
+        if result_type == self.type:
+            return self
+        return self.builder.record("reinterpret", result_type, self)
 
     def splat(self, lanes: int) -> Value:
         """Broadcasts a scalar to every lane."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from roundel.lang.c import helium, microcontroller
 from roundel.lang.c.prelude import Prelude
-from roundel.lang.c.ranges import Ranges, is_whole, wrapped
+from roundel.lang.c.ranges import Ranges, is_scalar_integer, wrapped
 from roundel.lang.syntax import Operation
 from roundel.lang.types import F32, I32, Kind, Type
 from roundel.lang.values import Value
@@ -57,6 +57,7 @@ class Code(NamedTuple):
     parts: tuple[Code, str, Code] | None = None
 
     def within(self, loosest: Precedence) -> str:
+        """Returns the text, in parentheses if it binds more loosely than `loosest`."""
         return self.text if self.precedence <= loosest else f"({self.text})"
 
     def cast(self, type: str) -> Code:
@@ -117,13 +118,15 @@ class ExpressionPrinter:
         type, literal = value.type, value.literal
         assert literal is not None
         if not isinstance(literal, tuple) and type.lanes == 1:
-            is_plain = converted and is_whole(type) and abs(wrapped(type, literal)) < 2**31
+            is_plain = converted and is_scalar_integer(type) and abs(wrapped(type, literal)) < 2**31
             return number(
                 wrapped(type, literal) if is_plain else self._prelude.number(type, literal)
             )
         numbers = literal if isinstance(literal, tuple) else (literal,) * type.lanes
         lanes = [self._prelude.number(type, lane) for lane in numbers]
-        return lanes_of(self._prelude.type(type), lanes) if type.lanes > 1 else number(lanes[0])
+        return (
+            vector_literal(self._prelude.type(type), lanes) if type.lanes > 1 else number(lanes[0])
+        )
 
     def result(self, operation: Operation, codes: Sequence[Code], declared: str) -> Code:
         """Formats an operation, given its arguments as `codes` and its C type as `declared`."""
@@ -145,16 +148,17 @@ class ExpressionPrinter:
                 return codes[0]
             case "advance", _:
                 return advanced(*codes)
-            case "convert", (value,) if prelude.for_helium and F32 in (
-                type.scalar,
-                value.type.scalar,
-            ):
-                return self._guarded_conversion(codes[0], value.type, type)
             case "convert", (value,):
+                if prelude.for_helium and F32 in (type.scalar, value.type.scalar):
+                    return self._guarded_conversion(codes[0], value.type, type)
                 return self._conversion(codes[0], value.type, type)
             case "reinterpret" | "after_loads", (value,):
                 types = value.type, type
-                if type.pointee or all(map(is_whole, types)) or 1 not in (type.lanes, value.lanes):
+                if (
+                    type.pointee
+                    or all(map(is_scalar_integer, types))
+                    or 1 not in (type.lanes, value.lanes)
+                ):
                     return codes[0].cast(declared)
                 return called(prelude.bit_cast(*types), codes[0])
             case "select", (condition, *_):
@@ -163,7 +167,7 @@ class ExpressionPrinter:
                 return called(prelude.extreme(operation.name, type), *codes)
             case "splat", _:
                 lane = f"-{codes[0].text}" if type.kind is Kind.BOOL else codes[0].text
-                return lanes_of(declared, [lane] * type.lanes)
+                return vector_literal(declared, [lane] * type.lanes)
             case "shuffle", _:
                 picks = (number(pick or 0) for pick in operation.detail)
                 return called("__builtin_shufflevector", *codes, *picks)
@@ -175,7 +179,7 @@ class ExpressionPrinter:
                 if type.lanes == 1:
                     return called(function, codes[0])
                 lanes = [f"{function}({codes[0].text}[{lane}])" for lane in range(type.lanes)]
-                return lanes_of(declared, lanes)
+                return vector_literal(declared, lanes)
             case "muladd", (_, _, addend):
                 # VFMA overwrites its addend, so for a constant one it would only be slower.
                 if type == F32 and prelude.for_cortex_fpu and addend.literal is None:
@@ -223,12 +227,13 @@ class ExpressionPrinter:
             if source.kind is Kind.BOOL and wanted.kind is not Kind.BOOL:
                 code = Code(f"-{code.within(Precedence.ATOM)}")
             return called("__builtin_convertvector", code, Code(declared))
-        is_promoted = source.kind is Kind.BOOL or (is_whole(source) and source.bits < 32)
+        is_promoted = source.kind is Kind.BOOL or (is_scalar_integer(source) and source.bits < 32)
         if is_promoted and (wanted == I32 or wanted.kind is Kind.BOOL):
             return code._replace(parts=None)
         return code.cast(declared)
 
     def _guarded_conversion(self, code: Code, source: Type, wanted: Type) -> Code:
+        """Converts with an optimization barrier on the float side: see `helium.barrier`."""
         if source.scalar == F32:
             opaque = called(helium.barrier(self._prelude, source), code)
             return self._conversion(opaque, source, wanted)
@@ -246,6 +251,6 @@ class ExpressionPrinter:
         return chosen.cast(self._prelude.type(type))
 
 
-def lanes_of(vector: str, lanes: Sequence[str]) -> Code:
+def vector_literal(vector: str, lanes: Sequence[str]) -> Code:
     """Formats a vector literal, in parentheses since it may become the argument of a macro."""
     return Code(f"(({vector}){{{', '.join(lanes)}}})")

@@ -7,8 +7,11 @@ A build whose flags allow other changes to the results is refused.
 """
 
 from roundel.lang.c.flow import Flow
-from roundel.lang.syntax import Operation
+from roundel.lang.syntax import COMPARISONS, Operation
 from roundel.lang.types import Type
+
+#: Helium's float instructions are an option of the core.
+HAS_HELIUM_FLOATS = "defined(__ARM_FEATURE_MVE) && __ARM_FEATURE_MVE & 2"
 
 NO_CONTRACTION = """\
 /* A product is rounded before it is added to, whatever the compiler's default is. */
@@ -74,10 +77,7 @@ __attribute__((unused)) static int refuse_unsafe_math(float x) {{
 """
 
 #: A product that only these read cannot be contracted with a sum. `muladd` may round either way.
-_NOT_SUMMING = {
-    *("multiply", "divide", "muladd", "math", "convert"),
-    *("less", "less_or_equal", "greater", "greater_or_equal", "equal", "not_equal"),
-}
+_NOT_SUMMING = {"multiply", "divide", "muladd", "math", "convert", *COMPARISONS}
 
 
 def contractible_products(flow: Flow) -> set[str]:
@@ -110,9 +110,7 @@ def rounding_barrier(function: str, c_type: str, type: Type) -> str:
     else:
         if size == 64:
             constraints = {"defined(__AVX512F__)": "v", **constraints}
-        constraints["defined(__ARM_FEATURE_MVE) && __ARM_FEATURE_MVE & 2"] = (
-            "w" if size == 16 else "m"
-        )
+        constraints[HAS_HELIUM_FLOATS] = "w" if size == 16 else "m"
     barriers = "".join(
         f'#elif {condition}\n  __asm__("" : "+{constraint}"(x));\n'
         for condition, constraint in constraints.items()

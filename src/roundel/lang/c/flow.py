@@ -2,14 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import compress
 
 from roundel.lang.c.ranges import Ranges
-from roundel.lang.syntax import Branch, Function, Loop, Operation, Statement, While, walk
+from roundel.lang.syntax import (
+    Branch,
+    Function,
+    Loop,
+    Operation,
+    Statement,
+    While,
+    map_blocks,
+    walk,
+)
 from roundel.lang.types import Kind
 from roundel.lang.values import Value
 
-SETTING = ("declare", "assign")
+#: Operations whose first operand is the variable that they write.
+VARIABLE_WRITES = ("declare", "assign")
 #: Operations whose result aliases one of their pointer operands.
 _ALIASING = ("advance", "reinterpret", "select", "read")
 
@@ -33,6 +44,7 @@ class Flow:
         for statement in walk(self.body):
             for value in operands(statement):
                 self.readers[value.name].append(statement)
+        #: For each parameter, whether it stays in the signature.
         self.kept = [function.exported or p.name in self.readers for p in function.parameters]
 
     @property
@@ -83,7 +95,7 @@ class Flow:
             self._replacements[result.name] = arguments[1 if arguments[0].literal else 2]
         else:
             operation = self._as_min_or_max(operation, result)
-            self.ranges.note(operation)
+            self.ranges.record(operation)
             if (known := self.ranges.only_value(result)) is None:
                 return operation
             self._replacements[result.name] = result.builder.constant(result.type, known)
@@ -117,7 +129,7 @@ class Flow:
         for operation in (s for s in walk(self.body) if isinstance(s, Operation)):
             result = operation.result
             pointers = [a.name for a in operation.arguments if a.type.pointee is not None]
-            if operation.name in SETTING:
+            if operation.name in VARIABLE_WRITES:
                 sources[operation.arguments[0].name] += pointers[1:]
             elif result is not None and operation.name == "table":
                 constant.add(result.name)
@@ -146,13 +158,13 @@ def operands(statement: Statement) -> Sequence[Value]:
         return statement.start, statement.stop
     if isinstance(statement, Branch | While):
         return (statement.condition,)
-    return statement.arguments[1:] if statement.name in SETTING else statement.arguments
+    return statement.arguments[1:] if statement.name in VARIABLE_WRITES else statement.arguments
 
 
 def _is_needed(statement: Statement, live: set[str]) -> bool:
     if not isinstance(statement, Operation) or statement.name == "call":
         return True
-    if statement.name in SETTING:
+    if statement.name in VARIABLE_WRITES:
         return statement.arguments[0].name in live
     return statement.result is None or statement.result.name in live
 
@@ -172,18 +184,5 @@ def _live_names(body: list[Statement]) -> set[str]:
 
 
 def _without_dead_code(block: Sequence[Statement], live: set[str]) -> list[Statement]:
-    def inside(statement: Statement) -> Statement:
-        match statement:
-            case Loop():
-                return statement._replace(body=_without_dead_code(statement.body, live))
-            case While(test, condition, body):
-                return While(
-                    _without_dead_code(test, live), condition, _without_dead_code(body, live)
-                )
-            case Branch(condition, then, otherwise):
-                return Branch(
-                    condition, _without_dead_code(then, live), _without_dead_code(otherwise, live)
-                )
-        return statement
-
-    return [inside(statement) for statement in block if _is_needed(statement, live)]
+    prune = partial(_without_dead_code, live=live)
+    return [map_blocks(statement, prune) for statement in block if _is_needed(statement, live)]

@@ -8,15 +8,22 @@ Clang's.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from roundel.lang.c.floats import HAS_HELIUM_FLOATS
 from roundel.lang.c.flow import value_key
-from roundel.lang.c.prelude import HAS_HELIUM_FLOATS, short_name
-from roundel.lang.syntax import Branch, Function, Intrinsic, Loop, Operation, Statement, While
+from roundel.lang.c.prelude import short_name
+from roundel.lang.syntax import (
+    Function,
+    Intrinsic,
+    Operation,
+    Statement,
+    map_blocks,
+)
 from roundel.lang.types import F32, I32, INDEX, Kind, Type
 from roundel.lang.values import Value
 
 _VECTOR_BITS = 128
 _FLOATS, _WORDS = F32.of(4), I32.of(4)
-_TAKE_A_SCALAR = {"add": "vaddq_n", "subtract": "vsubq_n", "multiply": "vmulq_n"}
+_SCALAR_OPERAND_FORMS = {"add": "vaddq_n", "subtract": "vsubq_n", "multiply": "vmulq_n"}
 #: The C operator, and VCMP's condition and operands. Its "lt" and "le" would be true of NaN.
 _FLOAT_TESTS = {
     "less": ("<", "gt, %q2, %q1"),
@@ -37,6 +44,7 @@ def _is_integer(type: Type) -> bool:
 
 
 def _is_full(type: Type) -> bool:
+    """Whether the type fills a vector register with lanes of at most 32 bits."""
     return type.bits * type.lanes == _VECTOR_BITS and type.lanes >= 4
 
 
@@ -124,18 +132,14 @@ class _Selector:
         block: list[Statement] = []
         for statement in statements:
             match statement:
-                case Loop():
-                    block.append(statement._replace(body=self.block(statement.body)))
-                case Branch(condition, then, otherwise):
-                    block.append(Branch(condition, self.block(then), self.block(otherwise)))
-                case While(test, condition, body):
-                    block.append(While(self.block(test), condition, self.block(body)))
                 case Operation(name="load" | "store"):
-                    block += self._access(statement)
+                    block += self._widening_access(statement)
                 case Operation(result=result):
                     block.append(self._arithmetic(statement) or statement)
                     if result is not None:
                         self._definitions[result.name] = statement
+                case _:
+                    block.append(map_blocks(statement, self.block))
         return block
 
     def _operands(self, value: Value, *names: str) -> tuple[Value, ...]:
@@ -149,7 +153,8 @@ class _Selector:
             return vector.builder.constant(vector.type.scalar, vector.literal)
         return next(iter(self._operands(vector, "splat")), None)
 
-    def _access(self, operation: Operation) -> Iterator[Operation]:
+    def _widening_access(self, operation: Operation) -> Iterator[Operation]:
+        """Yields a widening load or a narrowing store for a vector of under 128 bits."""
         pointer, *others = operation.arguments
         narrow = others.pop(0) if operation.result is None else operation.result
         type, (offset, length) = narrow.type, operation.detail
@@ -216,12 +221,12 @@ class _Selector:
 
     def _with_core_register(self, operation: Operation) -> Operation | None:
         """Takes a scalar operand from a core register, which leaves the eight vectors for data."""
-        if operation.name not in _TAKE_A_SCALAR:
+        if operation.name not in _SCALAR_OPERAND_FORMS:
             return None
         a, b = operation.arguments
         for vector, other in [(a, b)] if operation.name == "subtract" else [(a, b), (b, a)]:
             if (scalar := self._scalar(other)) is not None and vector.literal is None:
-                intrinsic = _acle(_TAKE_A_SCALAR[operation.name], _WORDS, "vs")
+                intrinsic = _acle(_SCALAR_OPERAND_FORMS[operation.name], _WORDS, "vs")
                 return _replaced(operation, intrinsic, vector, scalar)
         return None
 

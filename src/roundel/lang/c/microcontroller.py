@@ -3,7 +3,8 @@
 Each helper has a definition in plain C too, for other compilers and for cores without an FPU.
 """
 
-from roundel.lang.c.prelude import HAS_HELIUM_FLOATS, Prelude, short_name
+from roundel.lang.c.floats import HAS_HELIUM_FLOATS
+from roundel.lang.c.prelude import Prelude, short_name
 from roundel.lang.types import Type
 
 #: AArch64 defines the last two as well, but has other registers and mnemonics.
@@ -38,14 +39,14 @@ def schedule_barrier(prelude: Prelude, type: Type) -> str:
         # Most of Armv6-M's instructions reach only the low registers.
         is_thumb1 = "defined(__GNUC__) && defined(__thumb__) && !defined(__thumb2__)"
         operands = {is_thumb1: '"l"(x)', "defined(__GNUC__)": '"r"(x)'}
-    barriers = "#el".join(
-        f'if {condition}\n  __asm__ volatile("" : : {operand} : "memory");\n'
+    branches = "#elif ".join(
+        f'{condition}\n  __asm__ volatile("" : : {operand} : "memory");\n'
         for condition, operand in operands.items()
     )
     name = f"computed_{short_name(type)}"
     prelude.declarations[name] = f"""\
 static INLINE void {name}({prelude.type(type)} x) {{
-#{barriers}#endif
+#if {branches}#endif
   (void)x;
 }}"""
     return name

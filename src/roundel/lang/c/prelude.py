@@ -5,7 +5,7 @@ import struct
 from collections.abc import Collection
 from textwrap import wrap
 
-from roundel.lang.c.floats import NO_CONTRACTION, rounding_barrier
+from roundel.lang.c.floats import HAS_HELIUM_FLOATS, NO_CONTRACTION, rounding_barrier
 from roundel.lang.c.ranges import wrapped
 from roundel.lang.print_assembly import NAKED_MACRO
 from roundel.lang.types import F32, U32, Kind, Type
@@ -40,8 +40,6 @@ _FUSED = {
     16: [("defined(__AVX512F__)", "immintrin.h", "_mm512_fmadd_ps(a, b, c)")],
 }
 
-#: Helium's float instructions are an option of the core.
-HAS_HELIUM_FLOATS = "defined(__ARM_FEATURE_MVE) && __ARM_FEATURE_MVE & 2"
 _FUSED_ON_HELIUM = [(HAS_HELIUM_FLOATS, "arm_mve.h", "vfmaq_f32(c, a, b)")]
 
 
@@ -67,6 +65,8 @@ def short_name(type: Type) -> str:
 
 
 class Prelude:
+    """What precedes the functions of a C file. Using a type or a helper declares it here."""
+
     def __init__(self, features: Collection[str] = ()) -> None:
         self.for_helium = "mve" in features
         #: Whether the target's cores usually have an FPU, as those with the DSP extension do.
@@ -179,6 +179,7 @@ class Prelude:
         return f"{integer}u" if type.scalar == U32 else str(integer)
 
     def wrapping(self, operation: str, symbol: str, bits: int) -> str:
+        """Declares a macro for a signed operation that wraps on overflow, and returns its name."""
         name, signed = f"{_WRAPPING[operation]}{bits}", f"int{bits}_t"
         body = f"(({signed})((u{signed})(a) {symbol} (u{signed})(b)))"
         self._macros[name] = f"#define {name}(a, b) {body}"
@@ -215,9 +216,13 @@ class Prelude:
         name, lines = f"muladd_{vector}", []
         forms = _FUSED_ON_HELIUM if self.for_helium and type.lanes == 4 else _FUSED[type.lanes]
         for number, (condition, header, call) in enumerate(forms):
-            lines += [f"{'#elif' if number else '#if'} {condition}", f"#include <{header}>"]
-            lines += [f"static inline {vector} {name}({vector} a, {vector} b, {vector} c) {{"]
-            lines += [f"  return {call};", "}"]
+            lines += [
+                f"{'#elif' if number else '#if'} {condition}",
+                f"#include <{header}>",
+                f"static inline {vector} {name}({vector} a, {vector} b, {vector} c) {{",
+                f"  return {call};",
+                "}",
+            ]
         plain = f"#define {name}(a, b, c) ((a) * (b) + (c))"
         self.declarations[name] = "\n".join([*lines, "#else", plain, "#endif"])
         return name

@@ -10,11 +10,12 @@ from roundel.lang.values import Value
 Range: TypeAlias = tuple[int, int]
 
 
-def is_whole(type: Type) -> bool:
+def is_scalar_integer(type: Type) -> bool:
     return type.lanes == 1 and type.kind not in (Kind.FLOAT, Kind.POINTER)
 
 
 def wrapped(type: Type, number: float) -> int:
+    """Returns the number as an integer of the type holds it, after wraparound."""
     if type.kind is Kind.BOOL:
         return int(bool(number))
     least, greatest = type.limits
@@ -26,6 +27,8 @@ def _limits(type: Type) -> Range:
 
 
 class Ranges:
+    """The least and the greatest value of each scalar integer in a function, where known."""
+
     def __init__(self) -> None:
         self._known: dict[str, Range] = {}
 
@@ -40,13 +43,16 @@ class Ranges:
         return result.name in self._known
 
     def only_value(self, result: Value) -> int | None:
+        """Returns the result's value, if its range has only one."""
         least, greatest = self._known.get(result.name, (0, 1))
         return least if least == greatest else None
 
-    def note(self, operation: Operation) -> None:
+    def record(self, operation: Operation) -> None:
         """Records the range of an operation's result."""
         result = operation.result
-        if result is None or not all(is_whole(v.type) for v in (result, *operation.arguments)):
+        if result is None or not all(
+            is_scalar_integer(v.type) for v in (result, *operation.arguments)
+        ):
             return
         exact = _exact(operation.name, *map(self.of, operation.arguments))
         # An index may have as few as 32 bits.
@@ -63,7 +69,7 @@ class Ranges:
             if left.type.is_float and comparison.name not in ("less", "greater"):
                 return None
             low = high = 0
-        elif is_whole(left.type):
+        elif is_scalar_integer(left.type):
             a, b = self.of(left), self.of(right)
             low, high = a[0] - b[1], a[1] - b[0]
         else:

@@ -14,7 +14,7 @@ from roundel.lang.c.expressions import (
     element,
     number,
 )
-from roundel.lang.c.flow import SETTING, Flow
+from roundel.lang.c.flow import VARIABLE_WRITES, Flow
 from roundel.lang.c.names import Namer, stem_for, stem_of
 from roundel.lang.c.prelude import Prelude
 from roundel.lang.syntax import Branch, Loop, Operation, Statement, While, walk
@@ -29,7 +29,7 @@ _MEMORY = ""
 #: Operations that print an operand more than once, or take its address.
 _NEED_NAMES = ("splat", "shuffle")
 #: Operations whose line is still easy to read with a conditional expression in it.
-_TAKE_CONDITIONALS = (*SETTING, "store", "return")
+_TAKE_CONDITIONALS = (*VARIABLE_WRITES, "store", "return")
 
 
 @dataclass
@@ -128,7 +128,7 @@ class Body:
     def _flush_before(self, statement: Statement) -> None:
         changed = set()
         for inner in walk([statement]):
-            if isinstance(inner, Operation) and inner.name in SETTING:
+            if isinstance(inner, Operation) and inner.name in VARIABLE_WRITES:
                 changed.add(inner.arguments[0].name)
             elif isinstance(inner, Operation) and (inner.result is None or inner.name == "call"):
                 changed.add(_MEMORY)
@@ -180,10 +180,10 @@ class Body:
     def _effect(self, operation: Operation) -> None:
         arguments, library = operation.arguments, self._prelude.library
         converted = operation.name not in ("intrinsic", "prefetch")
-        inputs = arguments[1:] if operation.name in SETTING else arguments
+        inputs = arguments[1:] if operation.name in VARIABLE_WRITES else arguments
         codes = [self._format(value, converted=converted) for value in inputs]
         self._flush_before(operation)
-        if operation.name in SETTING and self._loses_const(*arguments):
+        if operation.name in VARIABLE_WRITES and self._loses_const(*arguments):
             codes = [codes[0].cast(self._type(arguments[0]))]
         match operation.name:
             case "declare":

@@ -35,11 +35,11 @@ def _power_of_two(exponent: Value) -> Value:
     return ((exponent + 127) << 23).bitcast(F32)
 
 
-def _split_exponent(x: Value) -> tuple[Value, Value]:
+def _reduce_range(x: Value) -> tuple[Value, Value]:
     """Returns n + ROUNDER and r, where x = n ln 2 + r and r is as small as can be."""
     shifted = x.muladd(1 / _LN2, ROUNDER)
-    twos = shifted - ROUNDER
-    return shifted, twos.muladd(_LN2_HEAD - _LN2, twos.muladd(-_LN2_HEAD, x))
+    exponent = shifted - ROUNDER
+    return shifted, exponent.muladd(_LN2_HEAD - _LN2, exponent.muladd(-_LN2_HEAD, x))
 
 
 _EXP_SERIES = [1 / factorial(power) for power in range(8)]
@@ -48,28 +48,28 @@ _EXP_SERIES = [1 / factorial(power) for power in range(8)]
 def exp_of_negative(x: Value) -> Value:
     """Returns e**x for x <= 0, within two units in the last place. Below 2**-126 it is 0."""
     floor = -126 * _LN2
-    shifted, rest = _split_exponent(maximum(x, floor))
-    power = polynomial(rest, _EXP_SERIES) * _power_of_two(shifted.bitcast(I32))
+    shifted, reduced = _reduce_range(maximum(x, floor))
+    power = polynomial(reduced, _EXP_SERIES) * _power_of_two(shifted.bitcast(I32))
     return select(x < floor, 0.0, power)
 
 
 def expm1_of_negative(x: Value) -> Value:
     """Returns e**x - 1 for x <= 0."""
-    shifted, rest = _split_exponent(maximum(x, -20.0))
+    shifted, reduced = _reduce_range(maximum(x, -20.0))
     scale = _power_of_two(shifted.bitcast(I32))
-    return (polynomial(rest, _EXP_SERIES[1:]) * rest).muladd(scale, scale - 1.0)
+    return (polynomial(reduced, _EXP_SERIES[1:]) * reduced).muladd(scale, scale - 1.0)
 
 
 def exp(x: Value, isa: Isa = PORTABLE) -> Value:
     # What rounds to 0 is set aside, since arithmetic that underflows is slow.
     underflows = x < -104.0
-    shifted, rest = _split_exponent(select(underflows, 0.0, minimum(x, 89.0)))
-    series = polynomial(rest, _EXP_SERIES)
+    shifted, reduced = _reduce_range(select(underflows, 0.0, minimum(x, 89.0)))
+    series = polynomial(reduced, _EXP_SERIES)
     if x.lanes == 1 or (power := isa.scale_by_power_of_two(series, shifted - ROUNDER)) is None:
         # In two halves, the power of two reaches both infinity and the subnormal numbers.
-        twos = rounded_integer(shifted)
-        half = twos >> 1
-        power = series * _power_of_two(half) * _power_of_two(twos - half)
+        exponent = rounded_integer(shifted)
+        half = exponent >> 1
+        power = series * _power_of_two(half) * _power_of_two(exponent - half)
     return select(underflows, 0.0, power)
 
 
@@ -77,16 +77,16 @@ def log_parts(x: Value) -> tuple[Value, Value]:
     """Returns n and ln m, where the finite and positive x is m * 2**n with m nearest to 1."""
     subnormal = x < 2.0**-126
     bits = select(subnormal, x * 2.0**23, x).bitcast(I32)
-    twos = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
-    mantissa = (bits - (twos << 23)).bitcast(F32)
+    exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
+    mantissa = (bits - (exponent << 23)).bitcast(F32)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     series = polynomial(ratio * ratio, [2 / odd for odd in range(1, 11, 2)])
-    return select(subnormal, twos - 23, twos).to(F32), ratio * series
+    return select(subnormal, exponent - 23, exponent).to(F32), ratio * series
 
 
 def log(x: Value) -> Value:
-    twos, rest = log_parts(x)
-    ordinary = select(x < inf, twos.muladd(_LN2, rest), x)
+    exponent, log_mantissa = log_parts(x)
+    ordinary = select(x < inf, exponent.muladd(_LN2, log_mantissa), x)
     return select(x > 0.0, ordinary, select(x.equals(0.0), -inf, x * nan))
 
 
@@ -97,8 +97,8 @@ def logistic(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    less_one = expm1_of_negative(x.math("fabs") * -2.0)
-    return times_sign_of((less_one / (less_one + 2.0)).math("fabs"), x)
+    expm1 = expm1_of_negative(x.math("fabs") * -2.0)
+    return times_sign_of((expm1 / (expm1 + 2.0)).math("fabs"), x)
 
 
 @cache
@@ -144,9 +144,11 @@ def gelu_by_tanh(x: Value) -> Value:
 def power(a: Value, b: Value) -> Value:
     """Returns a to the power b, with the special cases of C's pow."""
     magnitude = a.math("fabs")
-    twos, rest = log_parts(magnitude)
+    exponent, log_mantissa = log_parts(magnitude)
     logarithm = select(
-        magnitude.equals(0.0), -inf, select(magnitude < inf, twos.muladd(_LN2, rest), magnitude)
+        magnitude.equals(0.0),
+        -inf,
+        select(magnitude < inf, exponent.muladd(_LN2, log_mantissa), magnitude),
     )
     result = exp(select(b.equals(0.0) | magnitude.equals(1.0), 0.0, logarithm * b))
     whole = b.equals(b.math("floor"))

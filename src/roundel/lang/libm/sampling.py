@@ -7,7 +7,7 @@ from roundel.lang.libm.exponential import exp_of_negative, log
 from roundel.lang.libm.trigonometric import cos, sin
 from roundel.lang.targets import Isa
 
-#: TensorFlow's, which keeps the logarithm finite.
+#: This lower bound, which TensorFlow has too, keeps the logarithm finite.
 _LEAST_UNIFORM = 1e-7
 
 
@@ -24,6 +24,5 @@ def class_weight(logit: Value, greatest: Value) -> Value:
     Weights are truncated to integers, whose sums are exact however many classes there are.
     """
     is_finite = logit.math("fabs") < inf
-    return (
-        select(is_finite, exp_of_negative(select(is_finite, logit - greatest, 0.0)), 0.0) * 2.0**30
-    )
+    weight = exp_of_negative(select(is_finite, logit - greatest, 0.0))
+    return select(is_finite, weight, 0.0) * 2.0**30

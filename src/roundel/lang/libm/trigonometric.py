@@ -20,12 +20,12 @@ _QUARTER_PARTS = [
     (_QUARTER_TURN % 2**high >> low) * 2.0 ** (low - 62)
     for high, low in pairwise((63, 51, 39, 27, 0))
 ]
-#: Fewer than 2**12 quarter turns.
-_MODERATE = 6000.0
+#: An angle up to this has fewer than 2**12 quarter turns.
+_MAX_CODY_WAITE = 6000.0
 
 
 def _cody_waite(magnitude: Value) -> tuple[Value, Value]:
-    """Returns the nearest number of quarter turns and the remaining angle, up to _MODERATE."""
+    """Returns the nearest number of quarter turns in a moderate angle, and the remaining angle."""
     quarters = magnitude.muladd(2 / pi, 0.5).to(I32)
     whole = quarters.to(F32)
     for part in _QUARTER_PARTS:
@@ -47,7 +47,8 @@ def _payne_hanek(isa: Isa, magnitude: Value) -> tuple[Value, Value]:
 
 
 def _sine(isa: Isa, magnitude: Value, quarters_ahead: int) -> Value:
-    builder, moderate = magnitude.builder, magnitude <= _MODERATE
+    """Returns the sine of a nonnegative angle plus so many quarter turns."""
+    builder, moderate = magnitude.builder, magnitude <= _MAX_CODY_WAITE
     reduction = [builder.variable(part) for part in _cody_waite(select(moderate, magnitude, 0.0))]
     with builder.when(any_positive(1 - moderate.to(I32))):
         for variable, part in zip(reduction, _payne_hanek(isa, magnitude), strict=True):

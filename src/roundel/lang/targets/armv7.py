@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 
 from roundel.lang.legalize import Expansion, Legalizer
 from roundel.lang.shuffles import concatenate
-from roundel.lang.syntax import Intrinsic, Operation
+from roundel.lang.syntax import COMPARISONS, Intrinsic, Operation
 from roundel.lang.targets.arm import Neon, halves, pair_sums, widening_multiply
 from roundel.lang.targets.base import Isa
 from roundel.lang.targets.registry import register_host
@@ -43,7 +43,8 @@ def _instruction(name: str, result: Type, *arguments: Value) -> Value:
     return arguments[0].builder.intrinsic(Intrinsic(f"llvm.{name}", "", ""), result, *arguments)
 
 
-def _in_aarch32(_: Legalizer, operation: Operation) -> Value | None:
+def _expand_intrinsic(_: Legalizer, operation: Operation) -> Value | None:
+    """Replaces one of AArch64's instructions by AArch32's."""
     name, _dot, types = operation.detail.llvm.removeprefix("llvm.aarch64.neon.").partition(".")
     if name.startswith(("tbl", "tbx")):
         *parts, indices = operation.arguments
@@ -69,27 +70,28 @@ def _from_table(parts: Sequence[Value], indices: Value, beyond: Value | None) ->
     return concatenate([*found[0], *found[1]])
 
 
-def _added(legalizer: Legalizer, operation: Operation) -> Value | None:
+def _expand_add(legalizer: Legalizer, operation: Operation) -> Value | None:
     """Fuses the addition of pairwise sums into VPADAL, which LLVM does only for AArch64."""
     total, term = operation.arguments
     source = legalizer.definition_of(term)
     if source and source.name == "intrinsic" and source.detail.llvm == _PAIR_SUMS:
         return _instruction("arm.neon.vpadals.v4i32.v8i16", total.type, total, *source.arguments)
-    return _lane_by_lane(legalizer, operation)
+    return _scalarize(legalizer, operation)
 
 
 def _needs_subnormals(legalizer: Legalizer, x: Value) -> bool:
     return legalizer.strict and x.type.scalar == F32 and x.lanes > 1
 
 
-def _lane_by_lane(legalizer: Legalizer, operation: Operation) -> Value | None:
+def _scalarize(legalizer: Legalizer, operation: Operation) -> Value | None:
+    """Computes strict floats lane by lane, so that subnormal numbers survive."""
     a, b = operation.arguments
     if not _needs_subnormals(legalizer, a):
         return None
     return concatenate([a.lane(n).binary(operation.name, b.lane(n)) for n in range(a.lanes)])
 
 
-def _compared(legalizer: Legalizer, operation: Operation) -> Value | None:
+def _expand_comparison(legalizer: Legalizer, operation: Operation) -> Value | None:
     """Compares floats by integers that have the same order, with both zeros equal."""
     a, b = operation.arguments
     if not _needs_subnormals(legalizer, a):
@@ -102,7 +104,7 @@ def _compared(legalizer: Legalizer, operation: Operation) -> Value | None:
     return holds | ~is_ordered if operation.name == "not_equal" else holds & is_ordered
 
 
-def _rounded(_: Legalizer, operation: Operation) -> Value | None:
+def _expand_rounding(_: Legalizer, operation: Operation) -> Value | None:
     """Rounds to a whole number, in steps whose results do not depend on flushing subnormals."""
     (x,), function = operation.arguments, operation.detail
     if function in ("sqrt", "fabs"):
@@ -117,14 +119,13 @@ def _rounded(_: Legalizer, operation: Operation) -> Value | None:
     return select(size < _WHOLE, (whole.bitcast(I32) | sign).bitcast(F32), x)
 
 
-_RELATIONS = "less", "less_or_equal", "greater", "greater_or_equal", "equal", "not_equal"
 _EXPANSIONS: Mapping[str, Expansion] = {
-    "intrinsic": _in_aarch32,
-    "math": _rounded,
-    "add": _added,
-    "subtract": _lane_by_lane,
-    "multiply": _lane_by_lane,
-    **dict.fromkeys(_RELATIONS, _compared),
+    "intrinsic": _expand_intrinsic,
+    "math": _expand_rounding,
+    "add": _expand_add,
+    "subtract": _scalarize,
+    "multiply": _scalarize,
+    **dict.fromkeys(COMPARISONS, _expand_comparison),
 }
 
 

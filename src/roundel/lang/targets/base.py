@@ -127,7 +127,7 @@ class Isa:
         x, mantissa = x.broadcast_with(mantissa)
         if x.lanes == 1:
             return ((x.to(I64) * mantissa.to(I64) + 2**30) >> 31).to(I32)
-        # Even and odd lanes apart, since vector units widen 32 bits to 64 only in place.
+        # Even and odd lanes are multiplied separately, since vector units widen only in place.
         a, b = x.bitcast(I64), mantissa.bitcast(I64)
         even = ((a << 32) >> 32) * ((b << 32) >> 32) + 2**30
         odd = (a >> 32) * (b >> 32) + 2**30
@@ -153,11 +153,9 @@ class Isa:
     def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
         """Returns the maximum or the minimum, which is NaN if either operand is."""
         result = maximum(a, b) if greater else minimum(a, b)
-        return (
-            select(b.not_equal(b), b, result)
-            if isinstance(b, Value) and b.type.is_float
-            else result
-        )
+        if isinstance(b, Value) and b.type.is_float:
+            return select(b.not_equal(b), b, result)
+        return result
 
     def clamp(self, x: Value, least: Operand, greatest: Operand) -> Value:
         """Limits x to a range, either end of which may be infinite. NaN passes through."""
@@ -241,7 +239,7 @@ class Isa:
         return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bitcast(F32)
 
     def shuffle_bytes(self, table: Value, indices: Value) -> Value:
-        """Replaces each unsigned byte, from 0 to 15, by that one of the table's same 128 bits."""
+        """Looks up indices from 0 to 15 within each 128 bits of the table, as PSHUFB does."""
         raise NotImplementedError
 
     def translate(self, table: Pointer, codes: Value) -> Value:

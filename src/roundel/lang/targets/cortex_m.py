@@ -12,7 +12,7 @@ from roundel.lang.values import Value
 
 
 class Armv6M(Microcontroller):
-    """Cortex-M0, whose only multiplication gives 32 bits. Wider ones go by halfwords."""
+    """Cortex-M0, whose only multiplication gives 32 bits. Wider products are built from halves."""
 
     def high_multiply(self, x: Value, mantissa: Value) -> Value:
         x, mantissa = x.broadcast_with(mantissa)

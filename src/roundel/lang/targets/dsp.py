@@ -22,7 +22,7 @@ static INLINE int32_t {function}({", ".join(f"int32_t {name}" for name in names)
 
 
 class Dsp(Microcontroller):
-    """Has multiplications that keep the rounded high word of the product."""
+    """A core with multiplications that keep the rounded high word of the product."""
 
     def rounded_high_word(self, x: Value, factor: Value) -> Value:
         """Returns x * factor / 2**32 with ties rounded up."""

@@ -40,7 +40,7 @@ class Avx2(Isa):
         return _integer_instruction(name[indices.lanes], "shuffle_epi8", U8, table, indices)
 
     def extreme(self, a: Value, b: Operand, *, greater: bool) -> Value:
-        """Names the instruction, or LLVM merges both selections into a slow chain of masks."""
+        """Uses MAXPS or MINPS, since LLVM would merge two selects into a slow chain of masks."""
         if not isinstance(b, Value) or a.type.scalar != F32 or not 1 < a.lanes <= self.lanes:
             return super().extreme(a, b, greater=greater)
         a, b = a.broadcast_with(b)
