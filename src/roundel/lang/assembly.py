@@ -25,6 +25,8 @@ SP, LR, PC = (Register("r", number) for number in (13, 14, 15))
 PLATFORM_REGISTER = R[9]
 #: The core registers that a routine may use, in rising order.
 ALLOCATABLE = tuple(register for register in (*R, LR) if register != PLATFORM_REGISTER)
+#: The immediate offsets that a load or store of a core register can have.
+CORE_REACH = range(4096)
 #: Helium's vectors.
 Q = tuple(Register("q", number) for number in range(8))
 

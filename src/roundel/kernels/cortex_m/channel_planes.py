@@ -19,7 +19,7 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Pointer, maximum, minimum
 from roundel.lang.assembly import Routine
 
-#: A tile's code grows with the filter, and its weights must be within a load's reach.
+#: The largest filter. A tile's code grows with it, and its weights must be within a load's reach.
 MAX_TAPS = 81
 
 
@@ -28,7 +28,7 @@ class RowGroup(NamedTuple):
 
     first: int
     stride: int
-    #: Where in the plane the first goes, and how much further each next one, in its elements.
+    #: The first row's offset in the plane, and the distance between rows there, in elements.
     offset: int
     pitch: int
 

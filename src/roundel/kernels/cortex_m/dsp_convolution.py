@@ -5,8 +5,8 @@ It takes the layers that the faster `dsp_packed_convolution` cannot.
 Weights stay bytes in flash, and widening them would take two instructions for each word. One is
 enough. Weights p and q are stored as the halfword W = 256p + q, and their inputs x and y are
 widened once into a = x - 128 and b = 256y + 127 - x. Then Wa + qb = 256(px + qy) - 32768p - q, so W
-is used as it is loaded, and the bias takes up the constant. W must fit a halfword, and 256 times
-the accumulator a word. Where they do not, both bytes are widened.
+is used as it is loaded, and the constant is folded into the bias. W must fit a halfword, and 256
+times the accumulator a word. Where they do not, both bytes are widened.
 """
 
 from collections.abc import Sequence
@@ -35,6 +35,7 @@ from roundel.kernels.view import View
 from roundel.lang import Pointer
 from roundel.lang.assembly import (
     ALLOCATABLE,
+    CORE_REACH,
     LR,
     SP,
     Address,
@@ -53,6 +54,8 @@ _STEP = 4
 _FILTERS = {1: 4, 2: 3, 3: 2}
 #: The K steps in one iteration of the inner loop. Its code then fits small cores' flash caches.
 _UNROLL = 8
+#: The mask that `widen_for_pairs` needs.
+HIGH_BYTES = 0xFF00FF00
 _INPUTS, _WEIGHTS = R[:2]
 _FREE = ALLOCATABLE[2:]
 
@@ -66,6 +69,12 @@ def paired_weights(weights: Array, biases: Array, bound: int) -> tuple[Array, Ar
     if bound >= SMALL_SUM or (256 * p + q < -(2**15)).any():
         return None
     return (256 * p + q).astype(np.int16), 256 * biases + (2**15 * p + q).sum(axis=(1, 2))
+
+
+def widen_for_pairs(a: Assembler, first: Register, second: Register, mask: Register) -> None:
+    """Turns the four inputs in `second` into the halfwords a, in `first`, and b, in `second`."""
+    a("eor", second, second, 0x007F007F)
+    a("orn", first, mask, second)
 
 
 class _Tile(NamedTuple):
@@ -91,15 +100,14 @@ class _Tile(NamedTuple):
         firsts, seconds = R[4 : 4 + self.pixels], ALLOCATABLE[7 : 7 + self.pixels]
         for pixel, source in enumerate(sources):
             a.offset(source, R[1], pixel * self.steps * _STEP)
-        a("mov", mask, 0xFF00FF00)
+        a("mov", mask, HIGH_BYTES)
         for steps in a.pieces(self.steps, 4, LR):
             for _ in range(steps):
                 for source, second in zip(sources, seconds, strict=True):
                     a("ldr", second, PostIndexed(source, _STEP))
                 for first, second in zip(firsts, seconds, strict=True):
                     if self.paired:
-                        a("eor", second, second, 0x007F007F)
-                        a("orn", first, mask, second)
+                        widen_for_pairs(a, first, second, mask)
                     else:
                         a("sxtb16", first, second)
                         a("sxtb16", second, Shifted(second, "ror", 8))
@@ -178,7 +186,7 @@ class _Tile(NamedTuple):
             a("ldrd", output, count, Address(SP, self._output_slot))
         else:
             a("ldm", SP, frozenset((_INPUTS, output, count)))
-        results = Cursor(a, output, range(4096))
+        results = Cursor(a, output, CORE_REACH)
         for pixel, pixel_accumulators in enumerate(reversed(accumulators)):
             for channel, accumulator in enumerate(pixel_accumulators):
                 if pixel or channel:
@@ -221,18 +229,21 @@ class _Tile(NamedTuple):
         at_once = len(inputs) >= 2 * self.pixels
         second_start = self.pixels if at_once else 0
         halves = inputs[: self.pixels], inputs[second_start:][: self.pixels]
-        for second, half in enumerate(halves):
-            if not (second and at_once):
+        for is_second, half in zip((False, True), halves, strict=True):
+            if not (is_second and at_once):
                 a.load_words(inputs[: second_start + self.pixels], _INPUTS)
             if not self.paired:
-                a.load_words(weights, _WEIGHTS, writeback=bool(second))
-            elif not second:
+                # Widening destroys the word, so it is loaded for each half.
+                a.load_words(weights, _WEIGHTS, writeback=is_second)
+                for weight in weights:
+                    a("sxtb16", weight, Shifted(weight, "ror", 8) if is_second else weight)
+            elif not is_second:
                 a.load_words(weights, _WEIGHTS)
-            for weight in weights if second or not self.paired else ():
-                rotated = second and not self.paired
-                a("sxtb16", weight, Shifted(weight, "ror", 8) if rotated else weight)
+            else:
+                for weight in weights:
+                    a("sxtb16", weight, weight)
             for pixel_accumulators, x in zip(accumulators, reversed(half), strict=True):
-                before = accumulators[-1] if is_first and not second else pixel_accumulators
+                before = accumulators[-1] if is_first and not is_second else pixel_accumulators
                 for accumulator, weight, addend in zip(
                     pixel_accumulators, weights, before, strict=True
                 ):

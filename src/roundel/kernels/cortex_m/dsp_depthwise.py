@@ -18,6 +18,7 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import I16, Pointer
 from roundel.lang.assembly import (
     ALLOCATABLE,
+    CORE_REACH,
     LR,
     SP,
     Address,
@@ -30,9 +31,9 @@ from roundel.lang.assembly import (
 from roundel.ops.core.checks import known
 
 _PLANE, _PARAMS, _OUTPUT = R[:3]
-#: The counts of rows and columns wait on the stack.
+#: The counts of rows and columns are kept on the stack, and need no register.
 _FREE = ALLOCATABLE[3:]
-#: Requantization needs the other four.
+#: The most accumulators in a tile, since requantization needs four more registers.
 _MAX_COLUMNS = 6
 _MAX_WEIGHT_WORDS = 6
 #: More biases for each channel would cost more flash than the skipped padding is worth.
@@ -195,7 +196,7 @@ class DspDepthwise(PlanarDepthwise):
         pool = (R[3], R[12], LR) if is_small else (*R[3:8], R[12])
         for columns in a.pieces(width, _UNROLLED_COPIES if is_looped else width, LR):
             with scheduled(a, pool) as block:
-                plane, image = Cursor(block, R[0], range(4096)), Cursor(block, R[1], range(4096))
+                plane, image = Cursor(block, R[0], CORE_REACH), Cursor(block, R[1], CORE_REACH)
                 for row, column in np.ndindex(rows, columns):
                     source = image.near((row * width + column) * pixel_bytes)
                     pixel = block.load(source, f"ldrs{self.size_suffix}")
@@ -235,7 +236,7 @@ class DspDepthwise(PlanarDepthwise):
         for number, holder in holders.items():
             a("ldr", holder, Address(_PARAMS, 4 * number))
         with scheduled(a, _FREE[:-columns]) as block:
-            plane = Cursor(block, _PLANE, range(4096))
+            plane = Cursor(block, _PLANE, CORE_REACH)
             offset = self._accumulate(block, plane, accumulators, [holders[n] for n in biases])
             factors = [block.load(Address(_PARAMS, offset + 4 * n)) for n in range(3)]
             spare = block.temporary()
@@ -272,7 +273,7 @@ class DspDepthwise(PlanarDepthwise):
         _, row_bytes, pixel_bytes, _ = (
             stride * self.element_bytes for stride in shape_hint(self.epilogue.output.strides)
         )
-        results, store = Cursor(a, _OUTPUT, range(4096)), f"str{self.size_suffix}"
+        results, store = Cursor(a, _OUTPUT, CORE_REACH), f"str{self.size_suffix}"
         # The first result goes last if its store can move on to the next row.
         is_short = row_bytes <= _MAX_POST_INDEX
         for column in range(int(is_short), len(accumulators)):
@@ -293,6 +294,7 @@ def _multiply(
     if None not in taps:
         a("smlad", accumulator, x, weights[taps], addend)
         return
+    # A lone tap takes SMLABB, SMLABT, SMLATB or SMLATT, by the halves that hold its two operands.
     half = int(taps[0] is None)
     word = next(word for word in weights if taps[half] in word)
     a(f"smla{'bt'[half]}{'bt'[word.index(taps[half])]}", accumulator, x, weights[word], addend)

@@ -37,6 +37,7 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import Pointer
 from roundel.lang.assembly import (
     ALLOCATABLE,
+    CORE_REACH,
     SP,
     Address,
     Assembler,
@@ -59,6 +60,7 @@ _MAX_UNROLL = 16
 #: The greatest offset of a 16-bit load instruction.
 _SHORT_REACH = 124
 _WORDS_PER_COPY = 8
+#: The overhead of calling a tile's routine.
 _CALL_CYCLES = 38
 _INPUTS, _WEIGHTS = R[:2]
 _FREE = ALLOCATABLE[2:]
@@ -86,7 +88,7 @@ class _Unrolling(NamedTuple):
 
     @classmethod
     def of(cls, steps: int, tiles: int) -> "_Unrolling":
-        """The loop's time falls as its code grows, so the square root of the work balances them."""
+        """Unrolls by the square root of the work, which balances loop overhead and code size."""
         most = min(isqrt(steps * tiles // 3) + 1, _MAX_UNROLL)
         if steps <= most:
             return cls(steps, 0)
@@ -165,7 +167,7 @@ class _Tile(NamedTuple):
         count = self.pixels * self.filters
         pool, held = _FREE[:-count], _FREE[-count:]
         accumulators = [held[n : n + self.filters] for n in range(0, count, self.filters)]
-        inputs, weights = Cursor(a, _INPUTS, range(4096)), Cursor(a, _WEIGHTS, range(256))
+        inputs, weights = Cursor(a, _INPUTS, CORE_REACH), Cursor(a, _WEIGHTS, range(256))
         positions = itertools.count(4 + self._factor_bytes, 4)
         leading, looped = self.unrolling
 
@@ -186,10 +188,11 @@ class _Tile(NamedTuple):
         biases = weight_words(advances=not leading)
         for accumulator, bias in zip(accumulators[-1], biases, strict=True):
             a("ldr", accumulator, bias)
-        # A step before the loop reads every pixel's biases from the last pixel's registers.
-        for row in () if leading else accumulators[:-1]:
-            for accumulator, holder in zip(row, accumulators[-1], strict=True):
-                a("mov", accumulator, holder)
+        # A step before the loop would read every pixel's biases from the last pixel's registers.
+        if not leading:
+            for row in accumulators[:-1]:
+                for accumulator, holder in zip(row, accumulators[-1], strict=True):
+                    a("mov", accumulator, holder)
         steps(leading, is_start=True)
         if looped:
             inputs.next_origin(4 * self.pixels * leading)
@@ -237,7 +240,7 @@ class _Tile(NamedTuple):
         stack: dict[str, Address],
     ) -> None:
         output = block.load(stack["output"])
-        results = Cursor(block, output, range(4096))
+        results = Cursor(block, output, CORE_REACH)
         for pixel, row in enumerate(accumulators):
             for channel, accumulator in enumerate(row):
                 if pixel or channel:

@@ -11,7 +11,7 @@ from roundel.kernels.images.window import Window, images_in_range
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View
 from roundel.lang import I32
-from roundel.lang.assembly import LR, Assembler, Cursor, R, Routine, Shifted
+from roundel.lang.assembly import CORE_REACH, LR, Assembler, Cursor, R, Routine, Shifted
 
 #: The channels in a word.
 LANES = 4
@@ -48,7 +48,7 @@ class DspAveragePool(Pool):
         with a.repeat(R[12], rows):
             for count in a.pieces(columns, _UNROLLED_PIXELS, LR):
                 with scheduled(a, R[4 : 4 + _UNROLLED_PIXELS]) as block:
-                    pixels = Cursor(block, R[1], range(4096))
+                    pixels = Cursor(block, R[1], CORE_REACH)
                     for pixel in range(count):
                         word = block.load(pixels.near(pixel * depth))
                         block("sxtab16", even, even, word)

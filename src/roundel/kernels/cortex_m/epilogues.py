@@ -93,10 +93,8 @@ class Int16Layer(NamedTuple):
     @classmethod
     def of(cls, operands: GemmOperands) -> "Int16Layer | None":
         """Returns None for a layer that needs 64 bits, or is no 16x8 layer."""
-        multiplier, zero_points = (
-            operands.multiplier,
-            (operands.input_zero_point, operands.output_zero_point),
-        )
+        multiplier = operands.multiplier
+        zero_points = operands.input_zero_point, operands.output_zero_point
         if not (operands.wide and multiplier and operands.is_packable) or any(zero_points):
             return None
         bias = operands.bias.value if operands.bias else None
@@ -113,7 +111,8 @@ class Int16Layer(NamedTuple):
         fits = (shift >= 16) & (shift <= 31) & (bound < 2**31)
         if (~fits & (lowest != highest)).any():
             return None
-        # A dead channel often has a vast bias or shift. It becomes a quarter of a constant.
+        # A channel with a constant output often has a huge bias or shift. It gets no weights, a
+        # bias of four times that output, and a multiplier of a quarter.
         return cls(
             operands.filters * fits.reshape(-1, 1, 1, 1),
             np.where(fits, biases, 4 * lowest),

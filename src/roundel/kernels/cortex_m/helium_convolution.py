@@ -11,7 +11,7 @@ import numpy as np
 
 from roundel.ir import DType
 from roundel.ir.dims import ceil_div
-from roundel.kernels.cortex_m.helium_microkernel import DotProducts
+from roundel.kernels.cortex_m.helium_microkernel import VECTOR_BYTES, DotProducts
 from roundel.kernels.cortex_m.im2col import (
     Im2colConvolution,
     in_steps,
@@ -26,7 +26,6 @@ from roundel.kernels.view import View
 from roundel.lang import Pointer
 from roundel.lang.assembly import Address, Assembler, PostIndexed, Q, R, Routine
 
-_STEP = 16
 _LANES = 4
 #: The most channels whose accumulators are in scratch at once.
 _BLOCK = 64
@@ -48,14 +47,20 @@ class _Requantize(NamedTuple):
             a.offset(output, R[2], pixel * self.channels)
         # The middle pixel's sums are within a load's reach of the others.
         a.offset(sums, sums, 4 * self.block * (self.pixels // 2))
-        for factor in factors if self.is_per_tensor else ():
-            a("vldrw.32", factor, PostIndexed(params, _STEP))
+        if self.is_per_tensor:
+            for factor in factors:
+                a("vldrw.32", factor, PostIndexed(params, VECTOR_BYTES))
         with a.tail_predicated_loop(R[3]):
             for vector in [bias] if self.is_per_tensor else [bias, *factors]:
-                a("vldrw.32", vector, PostIndexed(params, _STEP))
+                a("vldrw.32", vector, PostIndexed(params, VECTOR_BYTES))
+            # The middle pixel goes last, since its load advances the pointer.
             for pixel in sorted(range(self.pixels), key=lambda n: n == self.pixels // 2):
                 distance = 4 * self.block * (pixel - self.pixels // 2)
-                a("vldrw.32", x, Address(sums, distance) if distance else PostIndexed(sums, _STEP))
+                a(
+                    "vldrw.32",
+                    x,
+                    Address(sums, distance) if distance else PostIndexed(sums, VECTOR_BYTES),
+                )
                 a("vadd.i32", x, x, bias)
                 self.requant.on_vector(a, x, factors, spare)
                 a("vstrb.32", x, PostIndexed(outputs[pixel], _LANES))
@@ -66,7 +71,7 @@ class _Requantize(NamedTuple):
 class HeliumConvolution(Im2colConvolution):
     microkernel: DotProducts
     requantize: _Requantize
-    #: For each tile, a step of each of its filters after another.
+    #: [tile, K step, filter, depth]
     weights: View
     #: For each block: any shared factors, then for each vector its biases and own factors.
     params: View
@@ -77,7 +82,7 @@ class HeliumConvolution(Im2colConvolution):
         cls, window: Window, layer: ChannelParams, output: View, fill: View
     ) -> "HeliumConvolution":
         channels, pixels = len(layer.filters), pixels_in_tile(window)
-        weights = in_steps(layer.filters, _STEP)
+        weights = in_steps(layer.filters, VECTOR_BYTES)
         spare = -channels % _LANES
         steps, block = weights.shape[1], min(channels + spare, _BLOCK)
         microkernel = DotProducts(pixels, steps, steps, block, 8, layer.is_int4)
@@ -92,7 +97,7 @@ class HeliumConvolution(Im2colConvolution):
         return cls(
             window,
             Epilogue(output),
-            patch_scratch(window, microkernel.steps * _STEP),
+            patch_scratch(window, microkernel.steps * VECTOR_BYTES),
             fill,
             microkernel,
             _Requantize(pixels, microkernel.block, channels, layer.is_per_tensor, layer.requant),
@@ -104,7 +109,7 @@ class HeliumConvolution(Im2colConvolution):
     def multiply(self, builder: KernelBuilder, patches: Pointer, output: Pointer) -> None:
         microkernel, sums = self.microkernel, builder.pointer(self.sums)
         words_in_block = _BLOCK + 3 * _LANES if self.requantize.is_per_tensor else 4 * _BLOCK
-        filter_bytes = microkernel.steps * _STEP // (2 if microkernel.is_int4 else 1)
+        filter_bytes = microkernel.steps * VECTOR_BYTES // (2 if microkernel.is_int4 else 1)
         for first, count in builder.sweep(0, self.requantize.channels, _BLOCK):
             weights = builder.pointer(self.weights) + first * filter_bytes
             params = builder.pointer(self.params) + first // _BLOCK * words_in_block

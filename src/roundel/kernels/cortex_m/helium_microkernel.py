@@ -18,7 +18,8 @@ VECTOR_BYTES = 16
 #: As many steps as a load's offset reaches from the middle of a patch.
 _MAX_UNROLLED = 15
 _UNROLL = 4
-#: Fewer steps do not repay scaling the sums back, and more could overflow.
+#: The K steps for which masking nibbles pays. Fewer do not repay scaling the sums back, and more
+#: could overflow.
 _MASKED_STEPS = range(3, 2**12)
 _MASK = Q[2]
 #: Only even registers can be accumulators, so the odd ones hold the addresses.
@@ -51,7 +52,10 @@ class DotProducts(NamedTuple):
 
     @property
     def _masks_nibbles(self) -> bool:
-        """A lone pixel has a vector to spare for a mask. That saves a shift, but sums 16-fold."""
+        """Whether 4-bit weights stay in the high nibble, so that the sums are 16 times too large.
+
+        A mask then saves a shift, but only a tile of one pixel has a register to spare for it.
+        """
         return self.is_int4 and (self.pixels, self.bits) == (1, 8) and self.steps in _MASKED_STEPS
 
     def pack(self, weights: Array) -> Array:
@@ -79,7 +83,7 @@ class DotProducts(NamedTuple):
         return a.finish()
 
     def _unrolled(self, a: Assembler) -> None:
-        """Spare vectors keep some of the inputs from tile to tile."""
+        """Emits the tiles with K unrolled. Spare vectors keep some inputs from tile to tile."""
         inputs = [
             [
                 Address(patch, (step - self.steps // 2) * VECTOR_BYTES)
@@ -148,8 +152,9 @@ class DotProducts(NamedTuple):
                 a("vand", weights, weights, _MASK)
 
     def _store(self, a: Assembler) -> None:
-        for accumulator in _ACCUMULATORS[: self.filters] if self._masks_nibbles else ():
-            a("asr", accumulator, accumulator, 4)
+        if self._masks_nibbles:
+            for accumulator in _ACCUMULATORS[: self.filters]:
+                a("asr", accumulator, accumulator, 4)
         for pixel in reversed(range(1, self.pixels)):
             a("strd", *_ACCUMULATORS[pixel * 2 :][:2], Address(_SCRATCH, 4 * pixel * self.block))
         a("stm", PostIndexed(_SCRATCH), frozenset(_ACCUMULATORS[: self.filters]))

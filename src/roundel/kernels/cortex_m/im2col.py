@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 
 from roundel.ir import Array, Dim
-from roundel.ir.dims import shape_hint, size_hint
+from roundel.ir.dims import ceil_div, shape_hint, size_hint
 from roundel.kernels.images.window import Window
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder
@@ -72,7 +72,7 @@ class Im2colConvolution(Windowed):
         return super().row_footprints() if self.rows == self.window.rows else []
 
     def relative_cost(self, rows: int) -> float:
-        return (rows * self._width + -rows * self._width % self.pixels) / self._width
+        return ceil_div(rows * self._width, self.pixels) * self.pixels / self._width
 
     def emit(self, builder: KernelBuilder) -> None:
         output = self.epilogue.output
@@ -145,10 +145,8 @@ class Im2colConvolution(Windowed):
             into = patch.to(I8) + start
             for offset in range(0, span, unit):
                 (into + offset).store(fill)
-        rows, columns = (
-            _taps_inside(top, window.row_axis, height),
-            _taps_inside(left, window.column_axis, width),
-        )
+        rows = _taps_inside(top, window.row_axis, height)
+        columns = _taps_inside(left, window.column_axis, width)
         with builder.loop(*rows) as row, builder.loop(*columns) as column:
             pixel = (
                 top + row * window.row_axis.dilation,

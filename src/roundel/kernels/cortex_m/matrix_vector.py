@@ -12,7 +12,8 @@ import numpy as np
 from roundel.ir import Array, Dim, DType
 from roundel.ir.dims import ceil_div
 from roundel.kernels.copy import copy_run
-from roundel.kernels.cortex_m.dsp_convolution import paired_weights
+from roundel.kernels.cortex_m.dsp_convolution import HIGH_BYTES, paired_weights, widen_for_pairs
+from roundel.kernels.cortex_m.helium_microkernel import VECTOR_BYTES
 from roundel.kernels.cortex_m.im2col import in_steps
 from roundel.kernels.cortex_m.requantize import as_words
 from roundel.kernels.kernel import Kernel, KernelBuilder
@@ -20,6 +21,7 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import Pointer
 from roundel.lang.assembly import LR, SP, Address, Assembler, PostIndexed, Q, R, Routine, Shifted
 from roundel.lang.targets import Isa
+from roundel.lang.targets.dsp import has_helium
 from roundel.ops.numerics.fixed_point import Multiplier
 
 #: The channels in a register tile.
@@ -28,7 +30,6 @@ TILE = 4
 _UNROLL = 8
 #: Paired weights give sums that are shifted left by this much.
 PAIRED_SHIFT = 8
-_VECTOR_BYTES = 16
 
 
 class DspVectorCode(NamedTuple):
@@ -45,12 +46,11 @@ class DspVectorCode(NamedTuple):
 
     def widen_routine(self) -> Routine:
         a = Assembler("widen_vector", "Widens bytes for paired weights.", "halfwords", "x")
-        a("mov", R[12], 0xFF00FF00)
+        a("mov", R[12], HIGH_BYTES)
         for steps in a.pieces(self.steps, _UNROLL, LR):
             for _ in range(steps):
                 a("ldr", R[3], PostIndexed(R[1], 4))
-                a("eor", R[3], R[3], 0x007F007F)
-                a("orn", R[2], R[12], R[3])
+                widen_for_pairs(a, R[2], R[3], R[12])
                 a("stm", PostIndexed(R[0]), frozenset(R[2:4]))
         return a.finish()
 
@@ -146,15 +146,15 @@ class _HeliumVectorCode(NamedTuple):
 
         def step(inputs: int, *, loads: bool) -> None:
             if loads:
-                a("vldrb.8", Q[inputs], PostIndexed(x, _VECTOR_BYTES))
+                a("vldrb.8", Q[inputs], PostIndexed(x, VECTOR_BYTES))
             for total in sums:
                 load = "vldrb.8" if self.bits == 8 else "vldrb.s16"
-                a(load, Q[0], PostIndexed(weights, _VECTOR_BYTES * 8 // self.bits))
+                a(load, Q[0], PostIndexed(weights, VECTOR_BYTES * 8 // self.bits))
                 a(f"vmladava.s{self.bits}", total, Q[inputs], Q[0])
 
         if self.steps < len(Q):
             for vector in Q[1 : 1 + self.steps]:
-                a("vldrb.8", vector, PostIndexed(x, _VECTOR_BYTES))
+                a("vldrb.8", vector, PostIndexed(x, VECTOR_BYTES))
             with a.low_overhead_loop(self.tiles):
                 a.load_words(sums, weights)
                 for number in range(self.steps):
@@ -169,7 +169,7 @@ class _HeliumVectorCode(NamedTuple):
                     step(1, loads=True)
             for _ in range(rest):
                 step(1, loads=True)
-            a.offset(x, x, -self.steps * _VECTOR_BYTES)
+            a.offset(x, x, -self.steps * VECTOR_BYTES)
             a("stm", PostIndexed(output), frozenset(sums))
         return a.finish()
 
@@ -186,7 +186,7 @@ def in_tile_order(weights: Array) -> Array:
 
 
 def by_tiles(tiles: int, *arrays: Array) -> View:
-    """Returns words that hold the first tile's share of each array, then the second's, and on."""
+    """Interleaves the arrays by tile: the first tile's share of each, then the next tile's."""
     parts = zip(*(array.reshape(tiles, array.size // tiles) for array in arrays), strict=True)
     return View.constant(as_words(*(part for tile in parts for part in tile)))
 
@@ -196,7 +196,7 @@ class MatrixVector(Kernel):
     """Computes output = x @ filters.T + biases for each row of int8 or int16 inputs."""
 
     x: View
-    #: For each tile: its biases, a step of each of its filters after another, and any factors.
+    #: For each tile: its biases, its weights as [K step, filter, depth], and any factors.
     weights: View
     output: View
     code: DspVectorCode | _HeliumVectorCode
@@ -222,20 +222,20 @@ class MatrixVector(Kernel):
         Without Helium, a `multiplier` requantizes the sums and saturates them to int16. The kernel
         then may add them to the output.
         """
-        channels, has_helium = len(filters), "mve" in isa.features
+        channels = len(filters)
         largest = -x.dtype.limits[0] * np.abs(filters, dtype=np.int64).sum(axis=1) + np.abs(biases)
         left = int(multiplier.left_shift.max()) + 1 if multiplier else 0
         if int(largest.max()) << left >= 2**31:
             return None
-        tiles, step = ceil_div(channels, TILE), _VECTOR_BYTES // x.element.bytes
+        tiles, step = ceil_div(channels, TILE), VECTOR_BYTES // x.element.bytes
         spare = 0, -channels % TILE
-        weights = in_steps(np.pad(filters, [spare, (0, 0)]), step if has_helium else 4)
+        weights = in_steps(np.pad(filters, [spare, (0, 0)]), step if has_helium(isa) else 4)
         biases = np.pad(biases, spare)
         factors: Array = np.zeros((tiles, 0), np.int32)
         steps, padded = weights.shape[1], weights[0].size
         code: DspVectorCode | _HeliumVectorCode = _HeliumVectorCode(steps, tiles, x.element.bits)
         dtype, halfwords = x.dtype, None
-        if not has_helium:
+        if not has_helium(isa):
             can_pair = x.dtype is DType.INT8 and left <= PAIRED_SHIFT
             pairs = paired_weights(weights, biases, int(largest.max())) if can_pair else None
             code = DspVectorCode(steps, tiles, pairs is not None)

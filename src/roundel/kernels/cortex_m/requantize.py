@@ -22,7 +22,7 @@ _MAX_SHIFT_WITH_ZERO_POINT = 22
 SMALL_SUM = 2**23
 #: A doubled weight still fits a halfword when it is shifted this far.
 _MAX_WEIGHT_SHIFT = 7
-#: It serves most depthwise layers, which can then share their code.
+#: The preferred common shift. It suits most depthwise layers, which then share their code.
 _USUAL_COMMON_SHIFT = 11
 #: Helium saturates a byte by moving it to the top of its lane.
 _TOP_BYTE = 24
@@ -158,7 +158,8 @@ class ChannelParams(NamedTuple):
         lowest, highest = (
             np.clip(operands.multiplier.apply(x) + zero_point, low, high) for x in (least, greatest)
         )
-        # A dead channel often has a vast bias or shift. It is then made a constant.
+        # A channel with a constant output often has a huge bias or shift. It then gets no weights,
+        # and its addend alone gives that output.
         usual = (
             (exponent < 0)
             & (-exponent <= _MAX_SHIFT_WITH_ZERO_POINT)
@@ -169,9 +170,8 @@ class ChannelParams(NamedTuple):
             return None
         shift = np.where(live, -exponent, 1)
         late_zero_point = zero_point if shift.max() > _MAX_SHIFT_WITH_ZERO_POINT else 0
-        addend = ((np.where(live, zero_point, lowest) - late_zero_point) << shift) + (
-            1 << (shift - 1)
-        )
+        offset = np.where(live, zero_point, lowest) - late_zero_point
+        addend = (offset << shift) + (1 << (shift - 1))
         return cls(
             operands.filters * live.reshape(-1, 1, 1, 1),
             operands.accumulators_at_zero() * live,
@@ -224,9 +224,6 @@ class ChannelParams(NamedTuple):
 
 
 def as_words(*parts: Array) -> Array:
-    """Concatenates arrays as int32 words.
-
-    Bytes and halfwords keep their size; others become int32.
-    """
+    """Concatenates arrays as int32 words. Bytes and halfwords keep their size."""
     narrow = (part if part.itemsize < 4 else part.astype(np.int32) for part in parts)
     return np.concatenate([part.reshape(-1).view(np.int32) for part in map(np.copy, narrow)])

@@ -79,7 +79,7 @@ class SharedMatrixVector(MatrixVector):
         builder.run(self._routine(), x, weights, output, own)
 
     def _routine(self) -> Routine:
-        """The stack holds all that the products leave no register for."""
+        """Generates the routine. Values that find no register during the products are stacked."""
         assert isinstance(self.code, DspVectorCode)
         purpose = "Multiplies a vector, and rebuilds the multipliers."
         a = Assembler("multiply_shared", purpose, "halfwords", "weights", "output", "own")

@@ -18,7 +18,7 @@ from roundel.lang import I16, I32, U32, Index, Pointer, Value, maximum, minimum,
 from roundel.lang.targets.dsp import Dsp
 from roundel.ops.nn.softmax import SUM_INTEGER_BITS
 
-#: A row of so many ones would overflow its sum.
+#: A row of this many equal values would overflow the sum of their exponentials.
 MAX_CLASSES = 2**SUM_INTEGER_BITS
 #: The greatest left shift under which a distance between two int16 stays below 2**30.
 MAX_EXPONENT = 14
@@ -93,7 +93,7 @@ class ShortByteSoftmax(_ShortSoftmax):
 
 @dataclass(frozen=True)
 class ShortInt16Softmax(_ShortSoftmax):
-    """Interpolates the exponential and the reciprocal. The output holds the former meanwhile."""
+    """Interpolates exponentials and reciprocals in tables. The output doubles as scratch."""
 
     mantissa: int
     exponent: int

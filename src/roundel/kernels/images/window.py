@@ -112,6 +112,10 @@ class Window:
         """The columns of padding before the image that the first output's window covers."""
         return self.padding.left - self.unused_padding[1]
 
+    def without_fill(self) -> Window:
+        """Drops the padding's value, for a kernel that takes it as data and so can be shared."""
+        return replace(self, padding=self.padding._replace(fill=0))
+
     def banded(
         self, target: Target, cache_bytes: int, multiple: int, element: Type | None
     ) -> Window:

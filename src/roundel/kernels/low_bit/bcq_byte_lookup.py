@@ -56,7 +56,7 @@ def _store_digits(tables: Pointer, scaled: Value) -> None:
     entries = concatenate([(low + high.lane(n) + ROUNDER).bitcast(I32) for n in range(4)])
     for digit in range(_DIGITS):
         bits = (entries >> digit * _DIGIT_BITS).to(U8)
-        # The last is signed, and its byte has the sign twice.
+        # The top digit is signed, so its byte keeps the eighth bit as a sign extension.
         (tables + digit * _ENTRIES).store(bits if digit == _DIGITS - 1 else bits & 127)
 
 

@@ -37,16 +37,16 @@ class _Digit:
     def entries(self, word: Value, first_bit: int) -> Value:
         """Looks up the field that starts at this bit of each byte."""
         if not self._shuffles:
-            low = (word >> first_bit & ONES) * (self._table >> 8 & 255)
+            low = ((word >> first_bit) & ONES) * ((self._table >> 8) & 255)
             if self.bits == 1:
                 return low
-            return low + (word >> first_bit + 1 & ONES) * (self._table >> 16 & 255)
+            return low + ((word >> (first_bit + 1)) & ONES) * ((self._table >> 16) & 255)
         # An index has the field in one half and the row, of the four in 128 bits, in the other.
         # With a table for either order, a field needs no shift within its nibble.
         nibble, place = divmod(first_bit, 4)
         table, row_stride = (self._by_row, 4) if place < 2 else (self._by_entry, 1)
         rows = tuple(lane % 4 * row_stride * ONES for lane in range(word.lanes))
-        field = word >> 4 * nibble & (2**self.bits - 1 << place) * ONES
+        field = (word >> (4 * nibble)) & (((2**self.bits - 1) << place) * ONES)
         indices = field | word.builder.constant(word.type, rows)
         return self._isa.shuffle_bytes(table, indices.bitcast(U8)).bitcast(U32)
 
@@ -98,7 +98,7 @@ class Expander:
 
 
 def prefetch_header(builder: KernelBuilder, group: PackedGroup) -> None:
-    """Covers the part of the stream that an `Expander` does not prefetch ahead of."""
+    """Prefetches ahead of a group's steps and tables, as an `Expander` does only for codes."""
     if builder.isa.lanes > 1 and not builder.options.minimize_ram:
         with builder.loop(0, (group.planes + 3) // 2) as vector:
             (group.steps + vector * group.width).prefetch(_PREFETCH_BYTES)
@@ -130,5 +130,5 @@ class GatherBcqRows(Kernel):
                 written = builder.pointer(self.output, [pick, first])
                 for number, word in enumerate(Expander(builder, group, lane, 1).block(block)):
                     for byte in range(4):
-                        level = (word >> 8 * byte & 255).to(I32) - INT8_PEAK
+                        level = ((word >> (8 * byte)) & 255).to(I32) - INT8_PEAK
                         (written + 4 * number + byte).store(level.to(F32) * step)

@@ -153,7 +153,7 @@ class BcqInt8Matmul(Kernel):
                 word, *following = words[column // 4 :]
                 if run <= 4:
                     element = {1: U8, 2: U16, 4: U32}[run]
-                    place.to(element).store((word >> column % 4 * 8).to(element))
+                    place.to(element).store((word >> (8 * (column % 4))).to(element))
                     continue
                 for half, first in enumerate((0, lanes // 2)):
                     picks = [first + n // 2 + n % 2 * lanes for n in range(lanes)]

@@ -33,7 +33,7 @@ from roundel.ops.core.checks import known
 from roundel.ops.nn.bcq import WORD_BITS, BcqMatrix
 from roundel.ops.numerics.bcq_grid import is_on_grid, steps_and_jumps
 
-#: More planes than this have more levels than a byte.
+#: More planes would give more levels than a byte can hold.
 MAX_PLANES = 8
 #: Longer bands waste fewer planes, and shorter ones keep their sums in the cache.
 _MAX_BAND_ROWS = 512

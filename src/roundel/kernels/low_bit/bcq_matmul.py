@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roundel.ir import Array, Dim, DType
+from roundel.ir.dims import ceil_div
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.copy import Copy
 from roundel.kernels.deferred_constant import deferred
@@ -36,7 +37,9 @@ _PANELS_IN_A_PIECE = 64
 
 
 def _vectors_in_panel(isa: Isa) -> int:
-    return 8 if isa.registers >= 32 else 4 if isa.lanes > 1 else 2
+    if isa.registers >= 32:
+        return 8
+    return 4 if isa.lanes > 1 else 2
 
 
 def _tokens_in_tile(target: Target) -> int:
@@ -48,10 +51,7 @@ def _tokens_in_tile(target: Target) -> int:
 
 @dataclass(frozen=True)
 class BcqMatmul(Kernel):
-    """Adds the product to zeroed `sums`.
-
-    Its rows are stripes of the matrix, one for each thread.
-    """
+    """Adds the product to zeroed `sums`. Its rows are stripes of the matrix, one per thread."""
 
     tables: BcqTables
     #: The number of code words in each group of columns, which has scales of its own.
@@ -192,7 +192,7 @@ def bcq_matmul(target: Target, x: View, groups: Sequence[BcqMatrix]) -> SortedRe
     by_bytes = target.isa.translates_bytes
     entries = WORD_TABLES if by_bytes else (len(fields_of(target.isa)), 2**target.isa.pick_bits)
     tables = View.scratch(DType.INT32, (tokens, sum(words), *entries))
-    sums = View.scratch(DType.FLOAT32, (x.shape[0], len(bits) + -len(bits) % lanes))
+    sums = View.scratch(DType.FLOAT32, (x.shape[0], ceil_div(len(bits), lanes) * lanes))
     kernel = BcqMatmul(
         (BcqDigitTables if by_bytes else BcqTables)(
             x, tables, View.scratch(DType.FLOAT32, (tokens,))
@@ -237,7 +237,7 @@ def _pack_codes(groups: Sequence[BcqMatrix], panels: Array, by_bytes: bool) -> I
             assert group.binary.value is not None and group.scales.value is not None
             scales = np.where(planes < 0, np.float32(0), group.scales.value[planes])
             words = group.binary.value[planes]
-            # The same byte of each lane, where a look-up is by bytes.
+            # For a lookup by bytes, the same byte of every lane is stored together.
             codes = words.view(np.uint8).mT.copy().view(np.int32) if by_bytes else words.mT
             parts += [codes.reshape(words.mT.shape), scales.view(np.int32)[:, np.newaxis]]
         drop_pages(groups[0].binary.data)

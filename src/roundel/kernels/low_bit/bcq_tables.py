@@ -40,6 +40,7 @@ class BcqTables:
     def fill(self, builder: KernelBuilder, token: Index, slot: Index) -> None:
         """Fills one token's tables. A NaN or infinite input makes the scale NaN instead."""
         total = maximum(self.magnitude(builder, token), _MIN_MAGNITUDE)
+        # The difference is NaN for an infinite total, and otherwise zero.
         scale = total * (1 / self.FULL_SCALE) + (total - total)
         builder.pointer(self.scales, [slot]).store(scale)
         inverse = 1.0 / scale

@@ -75,7 +75,9 @@ class GgmlMicrokernel:
     @property
     def rows(self) -> int:
         """The rows in a tile. The float accumulators may spill, as they change once per block."""
-        return 8 if self.vectors == 1 else 4 if self.isa.lanes > 1 else 2
+        if self.vectors == 1:
+            return 8
+        return 4 if self.isa.lanes > 1 else 2
 
     def block_dot(
         self,

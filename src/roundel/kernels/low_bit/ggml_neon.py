@@ -50,9 +50,8 @@ class GgmlNeonDotMicrokernel(GgmlMicrokernel):
             for half, weights in enumerate(self._unpacked(codes, step, 16, span)):
                 for row_accumulators, loaded in zip(accumulators, inputs, strict=True):
                     x = loaded[half].shuffle([step] * 4).bitcast(I8)
-                    row_accumulators[:] = map(
-                        self.isa.dot, row_accumulators, weights, [x] * len(row_accumulators)
-                    )
+                    for n, accumulator in enumerate(row_accumulators):
+                        row_accumulators[n] = self.isa.dot(accumulator, weights[n], x)
         return accumulators
 
 
@@ -77,9 +76,8 @@ class GgmlNeonMullMicrokernel(GgmlNeonDotMicrokernel):
         initial: Accumulators,
         span: range = WHOLE_BLOCK,
     ) -> Accumulators:
-        is_small = self.is_narrow
         zeros = builder.constant(I16.of(8), 0)
-        accumulators = [[zeros] * len(row) if is_small else list(row) for row in initial]
+        accumulators = [[zeros] * len(row) if self.is_narrow else list(row) for row in initial]
         inputs = [self._broadcasts(row, span) for row in rows]
         for step in range(_HALF // self.run):
             weights = list(zip(*self._unpacked(codes, step, 8, span), strict=True))
@@ -89,11 +87,11 @@ class GgmlNeonMullMicrokernel(GgmlNeonDotMicrokernel):
                     products = map(widening_multiply, weights[n], broadcast)
                     row_accumulators[n] = (
                         reduce(add, products, accumulator)
-                        if is_small
+                        if self.is_narrow
                         else accumulator + pair_sums(reduce(add, products))
                     )
             self._end_step(builder, accumulators)
-        if not is_small:
+        if not self.is_narrow:
             return accumulators
         return [
             [start + pair_sums(accumulator) for start, accumulator in zip(*both, strict=True)]
@@ -133,15 +131,13 @@ class GgmlNeonI8mmMicrokernel(GgmlNeonDotMicrokernel):
         results = []
         for first in range(0, len(rows), 2):
             pair, pair_initial = rows[first : first + 2], initial[first : first + 2]
-            accumulators = [pair_initial[0][0].shuffle([0, 4, 1, 5], pair_initial[-1][0])] * (
-                2 * self.vectors
-            )
+            both_rows = pair_initial[0][0].shuffle([0, 4, 1, 5], pair_initial[-1][0])
+            accumulators = [both_rows] * (2 * self.vectors)
             for half, start in enumerate(span[::_HALF]):
                 inputs = interleave_rows([row + start for row in pair], _HALF)
                 for weights, x in zip(steps, inputs, strict=True):
-                    accumulators = list(
-                        map(smmla, accumulators, weights[half], [x] * len(accumulators))
-                    )
+                    for n, vector in enumerate(weights[half]):
+                        accumulators[n] = smmla(accumulators[n], vector, x)
             for row in range(len(pair)):
                 results.append(
                     [

@@ -30,7 +30,8 @@ from roundel.kernels.view import UNSIGNED_OFFSET, View, require_static
 from roundel.lang import I32, U32, Index, Pointer, Value, select
 from roundel.lang.targets import Target
 
-#: Two accumulators for each, an input, a product and two pointers fill the eight low registers.
+#: The channels in a tile. Two accumulators for each, an input, a product and two pointers fill the
+#: eight low registers.
 _CHANNELS = 2
 #: The K steps in one iteration. A byte load reaches 31 bytes past its pointer.
 _UNROLL = 16

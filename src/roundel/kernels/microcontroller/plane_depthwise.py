@@ -6,7 +6,7 @@ serve every pixel, all inputs are at short fixed offsets, and the output may ove
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -67,7 +67,7 @@ class PlaneDepthwise(PlaneBands):
         padded = np.pad(filters, [(0, -len(filters) % lanes), (0, 0), (0, 0)])
         weights = padded.reshape(-1, lanes, *filters.shape[1:]).transpose(0, 2, 3, 1)
         kernel = cls(
-            replace(window, padding=window.padding._replace(fill=0)),
+            window.without_fill(),
             make_epilogue(expression),
             plane.stored_constant(window.padding.fill),
             plane,

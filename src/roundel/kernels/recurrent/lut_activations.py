@@ -42,8 +42,8 @@ def _interpolated(
     # A clamp on both sides is one instruction on a scalar Arm core.
     knot = isa.clamp(size >> bits, 0 if "dsp" in isa.features and size.lanes == 1 else -inf, 255)
     entry = isa.look_up(table.pointer(position.builder), knot)
-    exact = ((entry & 0xFFFF) << bits) + (size & (1 << bits) - 1) * (entry >> 16)
-    return ((exact ^ sign) + ((2 * at_zero + 1) << shift - 1)) >> shift
+    exact = ((entry & 0xFFFF) << bits) + (size & ((1 << bits) - 1)) * (entry >> 16)
+    return ((exact ^ sign) + ((2 * at_zero + 1) << (shift - 1))) >> shift
 
 
 @Formula
@@ -55,7 +55,7 @@ def _table_position(x: Expression, scale: float, bits: int) -> Expression:
     factor, shift = table_position(scale, bits)
     if factor % (1 << shift) == 0:
         return multiply(x, factor >> shift)
-    return _position(x, *parameters(np.int32, factor, 1 << shift >> 1, shift))
+    return _position(x, *parameters(np.int32, factor, (1 << shift) >> 1, shift))
 
 
 def logistic(x: Expression, scale: float = 2.0**-12) -> Expression:

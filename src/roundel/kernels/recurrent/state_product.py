@@ -96,8 +96,9 @@ class StateProduct(Kernel):
             states = [builder.pointer(self.state, [row + n]) for n in range(count)]
             with builder.loop(0, depth, stride) as step:
                 weights, inputs = panel + step * width, [state + step for state in states]
-                for line in range(0, width * element.bytes if self.prefetches else 0, CACHE_LINE):
-                    weights.prefetch(_PREFETCH_BYTES + line)
+                if self.prefetches:
+                    for line in range(0, width * element.bytes, CACHE_LINE):
+                        weights.prefetch(_PREFETCH_BYTES + line)
                 microkernel.emit_steps(
                     accumulators, inputs, [weights], blocks, available=stride, padded=True
                 )
@@ -113,6 +114,11 @@ def flip_parity(parity: View) -> list[Kernel]:
     return assign((parity, add(multiply(parity, -1), 1)))
 
 
+def _fills_vectors(target: Target, operands: GemmOperands) -> bool:
+    channels, _, _, depth = operands.filters.shape
+    return bool(min(channels, depth) >= target.isa.lanes)
+
+
 def suits_state_product(target: Target, state: View, operands: GemmOperands) -> bool:
     """Arm's own microkernels and bfloat16 need other packings, so they keep the general GEMM."""
     isa, options = target.isa, target.options
@@ -122,7 +128,7 @@ def suits_state_product(target: Target, state: View, operands: GemmOperands) -> 
         return False
     if not operands.is_float:
         return _suits_int16(target, state, operands)
-    return operands.filters.dtype == np.float32 and min(operands.filters.shape[::3]) >= isa.lanes
+    return operands.filters.dtype == np.float32 and _fills_vectors(target, operands)
 
 
 def _suits_int16(target: Target, state: View, operands: GemmOperands) -> bool:
@@ -136,7 +142,7 @@ def _suits_int16(target: Target, state: View, operands: GemmOperands) -> bool:
         and operands.filters.dtype == np.int8
         and operands.accumulator_type == I32
         and operands.filters.shape[3] % Int16DotMicrokernel.depth == 0
-        and min(operands.filters.shape[::3]) >= target.isa.lanes
+        and _fills_vectors(target, operands)
     )
 
 

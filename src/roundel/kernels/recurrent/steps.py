@@ -52,7 +52,7 @@ def gru_step(layer: GruLayer, step: RecurrentStep) -> list[Kernel]:
     new, old = split(step.input_projection, 3), split(sums, 3)
     update, reset = (logistic(add(new[gate], old[gate])) for gate in (0, 1))
     candidate = tanh(add(new[2], multiply(reset, old[2])))
-    # One less the update gate is the logistic of the opposite sum, which cancels nothing.
+    # 1 - logistic(x) is computed as logistic(-x), which avoids cancellation.
     input_gate = logistic(multiply(add(new[0], old[0]), -1))
     blended = add(multiply(update, hidden), multiply(input_gate, candidate))
     return [

@@ -47,7 +47,7 @@ class SvdfTimeFilter(Kernel):
                 newest = builder.pointer(self.features, [sequence, unit, part]).load()
                 newest = (newest + self.zero_point).to(self.memory.element)
                 if lanes > 1:
-                    # Loading what was stored as one vector spares the wait for a split store.
+                    # Loading exactly the vector that was stored avoids a store-forwarding stall.
                     picks = [*range(1, count), lanes, *range(count, lanes)]
                     newest = (memory + last).load(count, lanes).shuffle(picks, newest.splat(lanes))
                 self._store_and_accumulate(

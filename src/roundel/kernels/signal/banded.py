@@ -37,14 +37,14 @@ class BandedProduct(Kernel):
         return self.output.shape[0]
 
     def emit(self, builder: KernelBuilder) -> None:
-        type = self.output.element
+        element = self.output.element
         with builder.loop(builder.start, builder.stop) as row:
             first, offset, count = (
                 builder.pointer(self.bands, [row, field]).load().to(INDEX) for field in range(3)
             )
             x, weights = builder.pointer(self.x, [first]), builder.pointer(self.weights, [offset])
-            total = builder.variable(builder.constant(type, 0))
+            total = builder.variable(builder.constant(element, 0))
             with builder.loop(0, count) as step:
-                term, weight = ((pointer + step).load().to(type) for pointer in (x, weights))
+                term, weight = ((pointer + step).load().to(element) for pointer in (x, weights))
                 total.value = term.muladd(weight, total.value)
             builder.pointer(self.output, [row]).store(total.value)

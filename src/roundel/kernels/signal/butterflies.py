@@ -44,7 +44,7 @@ class Complex(NamedTuple):
 
 @Formula
 def _wrapped(_: Isa, x: Value, bits: int) -> Value:
-    return (x << 32 - bits) >> 32 - bits
+    return (x << (32 - bits)) >> (32 - bits)
 
 
 @Formula
@@ -54,14 +54,14 @@ def _halved(_: Isa, x: Value) -> Value:
 
 @Formula
 def _products(_: Isa, bits: int, a: Value, b: Operand, *more: Value) -> Value:
-    """a * b, plus the product of any two more. Integers are fractions of `bits`, rounded once."""
+    """Returns a * b, plus the product of any two more. A fixed-point result is rounded once."""
     if a.type.is_float:
         return a.muladd(b, more[0] * more[1]) if more else a * b
     wide = I32 if bits == 16 else I64
     total = a.to(wide) * (b.to(wide) if isinstance(b, Value) else b)
     if more:
         total += more[0].to(wide) * more[1].to(wide)
-    return ((total + (1 << bits - 2)) >> bits - 1).to(I32)
+    return ((total + (1 << (bits - 2))) >> (bits - 1)).to(I32)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from roundel.kernels.view import View, require_static
 from roundel.ops.signal.fixed_fft import pairing_twiddles, radices, twiddles
 
 
-def _set(planes: Sequence[View], numbers: Sequence[Complex]) -> list[Kernel]:
+def _assign_complex(planes: Sequence[View], numbers: Sequence[Complex]) -> list[Kernel]:
     parts: list[tuple[View, Expression]] = []
     for view, number in zip(planes, numbers, strict=True):
         parts += zip((view.at(0), view.at(1)), number, strict=True)
@@ -36,7 +36,7 @@ def as_planes(samples: View) -> View:
 
 
 def _halves(planes: View, length: int) -> tuple[View, View]:
-    """Bins from 1 up to the middle, and from `length` - 1 down to it."""
+    """Returns the bins from 1 up to the middle, and from `length` - 1 down to it."""
     low = planes.sliced(1, 1, length // 2)
     last = planes.sliced(1, length - 1, length // 2)
     return low, last.restrided(last.shape, (last.strides[0], -last.strides[1]))
@@ -67,7 +67,7 @@ def complex_transform(arithmetic: FftArithmetic, z: View) -> tuple[View, list[Ke
             bins = np.arange(done)[:, np.newaxis]
         parts = [Complex.of(sources.at(number, 1)) for number in range(radix)]
         results = _butterfly_pass(arithmetic, parts, roots[:, ::left], bins)
-        kernels += _set([destinations.at(number, 1) for number in range(radix)], results)
+        kernels += _assign_complex([destinations.at(number, 1) for number in range(radix)], results)
         z, done = merged, done * radix
     return z, kernels
 
@@ -101,8 +101,8 @@ def real_transform(samples: View, bins: View) -> list[Kernel]:
     return [
         Copy.of(as_planes(samples), packed),
         *passes,
-        *_set([spectrum.sliced(1, end, 1) for end in (0, length)], ends),
-        *_set(_halves(spectrum, length), middle),
+        *_assign_complex([spectrum.sliced(1, end, 1) for end in (0, length)], ends),
+        *_assign_complex(_halves(spectrum, length), middle),
         *([] if spectrum is bins else [Copy.of(spectrum, bins)]),
     ]
 
@@ -122,8 +122,8 @@ def inverse_real_transform(bins: View, samples: View) -> list[Kernel]:
     result, passes = complex_transform(arithmetic, z.reshaped([2, length, 1]))
     return [
         Copy.of(bins, spectrum),
-        *_set([z.sliced(1, 0, 1)], numbers[:1]),
-        *_set(_halves(z, length), numbers[1:]),
+        *_assign_complex([z.sliced(1, 0, 1)], numbers[:1]),
+        *_assign_complex(_halves(z, length), numbers[1:]),
         *passes,
         Copy.of(result.reshaped([2, length]), as_planes(samples)),
     ]

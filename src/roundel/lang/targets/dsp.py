@@ -1,6 +1,7 @@
 """Describes the scalar instructions of Arm's DSP extension, which Cortex-M4 and M55 share."""
 
 from roundel.lang.syntax import Intrinsic
+from roundel.lang.targets.base import Isa
 from roundel.lang.targets.microcontroller import Microcontroller
 from roundel.lang.types import I32, I64
 from roundel.lang.values import Operand, Value
@@ -60,3 +61,11 @@ class Dsp(Microcontroller):
     def leading_zeros(self, x: Value) -> Value:
         """Counts the zeros above the highest bit that is set in a scalar."""
         return _scalar("clz", x)
+
+
+def has_helium(isa: Isa) -> bool:
+    return "mve" in isa.features
+
+
+def has_dsp_without_helium(isa: Isa) -> bool:
+    return "dsp" in isa.features and not has_helium(isa)

@@ -68,7 +68,10 @@ class DspMicrokernel(TileMicrokernel):
 
     @property
     def _scales_odd_filters(self) -> bool:
-        """With no register for a mask, AND cannot also shift, and high nibbles count 16-fold."""
+        """Whether the odd filters' 4-bit weights stay in the high nibble, 16 times too large.
+
+        Three pixels leave no register for a mask, and AND cannot shift if the mask is immediate.
+        """
         return self.is_int4 and self.pixels == 3
 
     @property
@@ -130,8 +133,9 @@ class DspMicrokernel(TileMicrokernel):
                     self._load_widened(a, halves, patches, offset)
                     for half in halves:
                         a("str", half, PostIndexed(halfwords, 4 * self.pixels))
-                    for half in halves if self.sums_inputs else ():
-                        a("smlad", total, half, ones, total)
+                    if self.sums_inputs:
+                        for half in halves:
+                            a("smlad", total, half, ones, total)
             if self.sums_inputs:
                 a("str", total, PostIndexed(input_sums, 4))
             a.offset(halfwords, halfwords, self.pixel_step - self.steps * self.input_step)
@@ -155,10 +159,8 @@ class DspMicrokernel(TileMicrokernel):
         """The stack holds the inputs' start, the sums' address, the count and the inputs' end."""
         purpose = f"Sums for {self.pixels} pixels, {self.filters} filters to a tile."
         a = Assembler("multiply", purpose, "inputs", "weights", "sums", "tiles")
-        accumulators, operands = (
-            _FREE[: self.pixels * self.filters],
-            _FREE[self.pixels * self.filters :],
-        )
+        accumulators = _FREE[: self.pixels * self.filters]
+        operands = _FREE[len(accumulators) :]
         iterations = (steps - 1) // _UNROLL if steps > _MAX_UNROLLED else 0
         a.offset(R[12], _INPUTS, steps * self.input_step)
         a("push", frozenset((_INPUTS, R[2], R[3], R[12])))
@@ -175,8 +177,9 @@ class DspMicrokernel(TileMicrokernel):
             a("ldr", count, Address(SP, 12))
             a("cmp", _INPUTS, count)
             a("bne", top)
-        for accumulator in accumulators[self.pixels :] if self._scales_odd_filters else ():
-            a("asr", accumulator, accumulator, 4)
+        if self._scales_odd_filters:
+            for accumulator in accumulators[self.pixels :]:
+                a("asr", accumulator, accumulator, 4)
         a("ldm", SP, frozenset((_INPUTS, sums, count)))
         a("stm", PostIndexed(sums), frozenset(accumulators))
         a("subs", count, count, 1)

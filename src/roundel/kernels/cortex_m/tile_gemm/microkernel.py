@@ -91,11 +91,11 @@ class TileMicrokernel:
     @property
     def block(self) -> int:
         """The channels that the scratch has room for, in whole tiles and whole vectors."""
-        return min(self.channels + -self.channels % 4, BLOCK)
+        return min(4 * ceil_div(self.channels, 4), BLOCK)
 
     def weight_bytes(self, channels: int, steps: int) -> int:
         """Returns the size of some K steps of some filters, once they are packed."""
-        padded = channels + -channels % self.filters
+        padded = ceil_div(channels, self.filters) * self.filters
         return padded * steps * self.step // (2 if self.is_int4 else 1)
 
     def magnitudes(self, weights: Array) -> Array:

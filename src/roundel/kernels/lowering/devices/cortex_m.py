@@ -3,7 +3,6 @@
 A layer that those kernels cannot take is declined, and gets the portable kernels.
 """
 
-from dataclasses import replace
 from functools import partial
 
 from roundel.ir import DType
@@ -34,6 +33,7 @@ from roundel.kernels.lowering.nn.pooling import average_pool
 from roundel.kernels.lowering.registry import LoweringContext, lowering_candidate
 from roundel.kernels.view import View
 from roundel.lang.targets import Target
+from roundel.lang.targets.dsp import has_dsp_without_helium, has_helium
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.matmul import FullyConnected
 from roundel.ops.nn.pooling import AveragePool2D
@@ -83,7 +83,7 @@ def int16_depthwise(op: DepthwiseConv2D, context: LoweringContext) -> list[Kerne
 @lowering_candidate(
     AveragePool2D,
     priority=30,
-    isa=lambda isa: "dsp" in isa.features and "mve" not in isa.features,
+    isa=has_dsp_without_helium,
     when=lambda op: op.x.dtype is DType.INT8 and op.averages_stored_values,
 )
 def average_pool_by_words(op: AveragePool2D, context: LoweringContext) -> list[Kernel]:
@@ -95,40 +95,40 @@ def average_pool_by_words(op: AveragePool2D, context: LoweringContext) -> list[K
 
 
 def _gemm(
-    target: Target, window: Window, linear: GemmOperands, output: View
+    target: Target, window: Window, operands: GemmOperands, output: View
 ) -> list[Kernel] | None:
-    layer = ChannelParams.of(linear, window.image)
+    layer = ChannelParams.of(operands, window.image)
     if layer is None or layer.filters.shape[3] != window.image.shape[-1]:
         return None
     window, fill = _without_fill(window)
-    if "mve" in target.isa.features:
+    if has_helium(target.isa):
         return [HeliumConvolution.of(window, layer, output, fill)]
     kernel = DspPackedConvolution if suits_packed_convolution(window, layer) else DspConvolution
     return [kernel.of(window, layer, output, fill)]
 
 
 def _depthwise(
-    target: Target, window: Window, linear: GemmOperands, output: View
+    target: Target, window: Window, operands: GemmOperands, output: View
 ) -> list[Kernel] | None:
-    return _planar(target, window, ChannelParams.of(linear, window.image), output)
+    return _planar(target, window, ChannelParams.of(operands, window.image), output)
 
 
 def _planar(
     target: Target, window: Window, layer: ChannelParams | None, output: View
 ) -> list[Kernel] | None:
-    has_helium = "mve" in target.isa.features
+    on_helium = has_helium(target.isa)
     if layer is None or layer.filters[0].size > MAX_TAPS:
         return None
-    if not (has_helium or fits_registers(window)):
+    if not (on_helium or fits_registers(window)):
         return None
     window, fill = _without_fill(window)
-    if not (has_helium or layer.is_int4 or target.options.any_weights):
+    if not (on_helium or layer.is_int4 or target.options.any_weights):
         layer = layer.with_common_shift()
-    kernel = HeliumDepthwise if has_helium else DspDepthwise
+    kernel = HeliumDepthwise if on_helium else DspDepthwise
     return [kernel.of(window, layer, output, fill, target.options.cache_bytes)]
 
 
 def _without_fill(window: Window) -> tuple[Window, View]:
     """Passes the padding value as data, so that layers which differ in it share their code."""
     fill = window.image.stored_constant(window.padding.fill)
-    return replace(window, padding=window.padding._replace(fill=0)), fill
+    return window.without_fill(), fill

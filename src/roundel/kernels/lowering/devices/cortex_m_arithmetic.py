@@ -98,10 +98,8 @@ def _combined(
     for x, tensor, multiplier in zip(
         (a, b), op.node.operands, op.operand_multipliers(), strict=True
     ):
-        shifted, limits = (
-            multiply(centred(x, tensor), 1 << op.headroom),
-            _limits(tensor, op.headroom),
-        )
+        shifted = multiply(centred(x, tensor), 1 << op.headroom)
+        limits = _limits(tensor, op.headroom)
         terms.append(scaled_within(shifted, multiplier, limits))
         ends.append(multiplier.apply(np.array(limits)))
     corners = np.add.outer(ends[0], sign * ends[1])

@@ -4,7 +4,6 @@ All but the depthwise layers get the two-pass GEMM of `cortex_m.tile_gemm`. A la
 take is declined, and gets the portable kernels.
 """
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -41,13 +40,14 @@ from roundel.kernels.lowering.nn.layer_operands import LayerOperands
 from roundel.kernels.lowering.registry import LoweringContext, lowering_candidate
 from roundel.kernels.view import View, merge_axes
 from roundel.lang.targets import Isa
+from roundel.lang.targets.dsp import has_dsp_without_helium, has_helium
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.matmul import BatchMatMul, BatchMatMulV2, FullyConnected, MatMul, MatrixProduct
 from roundel.ops.nn.weighted import Arithmetic, Weighted
 
 #: Up to this depth, a sum of int16 inputs, or of products of int8, fits 32 bits.
 _MAX_DEPTH = 2**15 - 1
-#: A matrix of no more weights than these does not repay the calls for each tile.
+#: With at most this many weights, the calls for each tile cost more than they save.
 _TINY_LAYER, _TINY_MATRIX = 16, 32
 #: The greatest product of two int8 with their zero points subtracted.
 _MAX_PRODUCT = 255 * 255
@@ -56,7 +56,7 @@ _candidate = partial(lowering_candidate, isa=with_feature("dsp"))
 
 
 def _microkernel_type(isa: Isa) -> type[TileMicrokernel]:
-    return HeliumMicrokernel if "mve" in isa.features else DspMicrokernel
+    return HeliumMicrokernel if has_helium(isa) else DspMicrokernel
 
 
 def _is_16x8_or_hybrid(op: Weighted) -> bool:
@@ -67,16 +67,12 @@ def _is_w4a8(op: Weighted) -> bool:
     return op.x.dtype is op.output.dtype is DType.INT8 and op.weights.file_dtype is DType.INT4
 
 
-def _lacks_helium(isa: Isa) -> bool:
-    """Helium's int8 kernel unpacks 4-bit weights itself."""
-    return "dsp" in isa.features and "mve" not in isa.features
-
-
 _LAYERS = Conv2D, DepthwiseConv2D, FullyConnected
 
 
+# Helium needs no candidate for 4-bit weights, since its int8 kernel unpacks them itself.
 @_candidate(*_LAYERS, priority=25, when=_is_16x8_or_hybrid)
-@lowering_candidate(*_LAYERS, priority=35, isa=_lacks_helium, when=_is_w4a8)
+@lowering_candidate(*_LAYERS, priority=35, isa=has_dsp_without_helium, when=_is_w4a8)
 def weighted_layer(
     op: Conv2D | DepthwiseConv2D | FullyConnected, context: LoweringContext
 ) -> list[Kernel] | None:
@@ -116,7 +112,7 @@ def _tile_convolution(isa: Isa, window: Window, layer: LayerOperands) -> Kernel 
     chunk = safe_chunk(microkernel, filters, max(-least, greatest))
     shape = (*image.shape[:-3], *window.outputs, len(filters))
     return TileConvolution.of(
-        replace(window, padding=window.padding._replace(fill=0)),
+        window.without_fill(),
         layer.epilogue(expression).changed(lambda view: view.reshaped(shape)),
         microkernel,
         packed_filters(microkernel, filters, chunk),

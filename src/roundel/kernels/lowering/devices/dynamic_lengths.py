@@ -102,7 +102,7 @@ def fully_connected(op: FullyConnected, context: LoweringContext) -> list[Action
 
 @_candidate(Conv2D, DepthwiseConv2D)
 def convolution(op: Conv2D | DepthwiseConv2D, context: LoweringContext) -> list[Action] | None:
-    """Takes one image of dynamic height, or of one row of dynamic width."""
+    """Lowers a layer on one image whose height is dynamic, or one row whose width is."""
     x, output, fused = context.view(op.x), context.view(op.output), context.padding
     axis = 2 if is_static(x.shape[1:2]) else 1
     is_one_row = axis == 1 or op.x.shape[1] == x.shape[1] == op.weights.shape[1] == 1

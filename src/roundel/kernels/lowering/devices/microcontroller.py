@@ -27,7 +27,7 @@ from roundel.lang.targets.microcontroller import Microcontroller
 from roundel.ops.nn.convolution import Conv2D, DepthwiseConv2D
 from roundel.ops.nn.matmul import FullyConnected
 
-#: With fewer output channels or inputs to each, packing the inputs costs more than it saves.
+#: With fewer output channels, or a shorter filter, packing the inputs costs more than it saves.
 _MIN_PAIRED = 4
 #: A patch may always take this much RAM, and otherwise as much as its image.
 _SMALL_PATCH_BYTES = 512

@@ -130,7 +130,7 @@ def _features(op: Microfrontend, bands: View, noise: View, output: View) -> list
 
 
 def _stacking(op: Microfrontend, rows: View, output: View) -> list[Kernel]:
-    """Pads the frames at both ends, and copies each output's run of them. There is a frame."""
+    """Pads the frames, of which there must be some, and copies each output's run of them."""
     left, end = op.left_context, op.left_context + op.frames
     kernels: list[Kernel] = []
     for first, count, nearest in ((0, left, left), (end, op.right_context, end - 1)):
