@@ -11,7 +11,7 @@ from math import prod
 import numpy as np
 
 from roundel.ir import Array, Dim
-from roundel.ir.dims import always_at_most, is_static, terms_of
+from roundel.ir.dims import always_at_most, is_static, size_hint, terms_of
 from roundel.kernels.arithmetic.casts import to_bfloat16
 from roundel.kernels.epilogue import contiguous_runs
 from roundel.kernels.kernel import Kernel, KernelBuilder
@@ -27,6 +27,8 @@ _UNROLLED_VECTORS = 4
 _MAX_SHUFFLED_LANES = 16
 #: The longest rows that are worth shuffling.
 _MAX_NARROW_WIDTH = 8
+#: So much stays in the L2 cache.
+_CACHED_BYTES = 256 << 10
 _SHORT_RUN_BYTES, _UNROLLED_RUNS = 32, 8
 
 
@@ -82,6 +84,13 @@ class Copy(Kernel):
     @property
     def rows(self) -> Dim:
         return self.destination.shape[0]
+
+    @property
+    def grain(self) -> int:
+        """A transpose that reads along the rows needs a whole tile of them."""
+        return (
+            _MAX_SHUFFLED_LANES if self._is_large_transpose and self.source.strides[0] == 1 else 1
+        )
 
     @property
     def hoists_addresses(self) -> bool:
@@ -145,6 +154,13 @@ class Copy(Kernel):
                         into = written(n * write_step + start)
                         into.store(_as_stored_in(into, read(n * read_step + start).load(size)))
 
+    @property
+    def _is_large_transpose(self) -> bool:
+        """Shuffles would make one plane at a time, and so fetch the whole source for each."""
+        return (
+            1 in self.source.strides[:-1] and size_hint(self.source.size_in_bytes) > _CACHED_BYTES
+        )
+
     def _axis_to_shuffle(self, isa: Isa) -> int | None:
         """Finds an axis whose entries are narrow and close together in the source, if any.
 
@@ -166,6 +182,8 @@ class Copy(Kernel):
         else:
             return None
         if lanes == 1 or (width == 1 and step in (0, 1)):
+            return None
+        if width == 1 and self._is_large_transpose:
             return None
         loads = len(_covering_loads(_offsets(source, axis, lanes), lanes))
         return axis if loads <= min(4 * width, lanes * width // run // 2) else None
