@@ -1,5 +1,6 @@
 """Adds overlapping blocks into planes, one plane at a time so that it stays in the cache."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from roundel.ir import Dim
@@ -28,8 +29,19 @@ class AddBlocks(Kernel):
             copy_run(builder, builder.pointer(self.sums, [plane]), zero, size)
             with builder.nest(self.x.shape[1:-1]) as position:
                 for first, count in builder.sweep(0, builder.size(self.x.shape[-1]), lanes):
-                    term, total = (
-                        builder.pointer(view, [plane, *position, first])
-                        for view in (self.x, self.sums)
-                    )
-                    total.store(total.load(count) + term.load(count), count)
+                    # A masked store would stall the next row's load, which its idle lanes overlap.
+                    for offset, size in _powers_of_two_in(count):
+                        term, total = (
+                            builder.pointer(view, [plane, *position, first + offset])
+                            for view in (self.x, self.sums)
+                        )
+                        total.store(total.load(size) + term.load(size), size)
+
+
+def _powers_of_two_in(count: int) -> Iterator[tuple[int, int]]:
+    """Splits a run into powers of two, largest first, and yields the offset and size of each."""
+    offset = 0
+    while offset < count:
+        size = 1 << ((count - offset).bit_length() - 1)
+        yield offset, size
+        offset += size

@@ -11,7 +11,7 @@ from roundel.kernels.control import Action
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.lowering.math.elementwise import map_kernel
 from roundel.kernels.lowering.registry import LoweringContext, always, expresses, lowers
-from roundel.lang import I32, Value, minimum, select
+from roundel.lang import I32, Value, select
 from roundel.lang.targets import Isa
 from roundel.ops.math import logic
 from roundel.ops.numerics.fixed_point import Multiplier
@@ -30,7 +30,8 @@ _RELATIONS: dict[type[logic.Comparison], Formula] = {
     logic.GreaterEqual: _predicate(operator.ge),
 }
 _and = _predicate(lambda a, b: a.not_equal(0) & b.not_equal(0))
-_xor = Formula(lambda _, a, b: minimum(a, 1) ^ minimum(b, 1))
+# Any byte but 0 carries into the ninth bit, which is quicker than a comparison's mask.
+_xor = Formula(lambda _, a, b: ((a + 255) ^ (b + 255)) >> 8)
 _or = _predicate(lambda a, b: (a | b).not_equal(0))
 
 
