@@ -137,9 +137,11 @@ class BuiltinState:
 
     def large_output(self, table: Array) -> tuple[int, list[int]]:
         """Returns the number and the shape of the port that `Handlers.large_output` is for."""
-        number = int(self._words[StateWord.LARGE_PORT])
-        port = self._words[StateWord.PORTS + number * len(PortWord) :].tolist()
-        return number, table[port[PortWord.FIRST_DIM_SLOT] :][: port[PortWord.RANK]].tolist()
+        words = self._words.data
+        number = words[StateWord.LARGE_PORT]
+        port = words[StateWord.PORTS + number * len(PortWord) :]
+        first = port[PortWord.FIRST_DIM_SLOT]
+        return number, table.data[first : first + port[PortWord.RANK]].tolist()
 
     def make_builtin(self, address: int, handlers: Handlers, keeping: Sequence[object]) -> Builtin:
         """Binds the function at `address` to this state. `keeping` lives as long as the result."""

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from roundel.compiler.memory.allocation import aligned_bytes, recycled_bytes
+from roundel.compiler.memory.allocation import address_of, aligned_bytes, recycled_bytes
 from roundel.compiler.program import Block, Manifest, TableLayout
 from roundel.errors import RoundelError
 from roundel.ir import Array, Symbol
@@ -69,39 +69,45 @@ class _Memory:
     """The arena and the other blocks of one table. Each grows to the most that a run has needed."""
 
     def __init__(self, manifest: TableLayout, table: Array) -> None:
-        slots = table[manifest.host_slot + 1 :][: len(Block) * manifest.block_count]
-        self._slots = slots.reshape(-1, len(Block))
+        # Each run with a large output comes here twice, and NumPy is slow at single elements.
+        slots = table.data[manifest.host_slot + 1 :]
+        self._addresses, self._capacities, self._needed = (
+            slots[field : len(Block) * manifest.block_count : len(Block)]
+            for field in (Block.ADDRESS, Block.CAPACITY, Block.NEEDED)
+        )
         self._blocks: dict[int, Array] = {}
         #: The size of each block that became an output, and has yet to be replaced.
         self._given_away: dict[int, int] = {}
         table[manifest.host_slot] = id(self)
 
     def __call__(self) -> None:
-        short = self._slots[:, Block.NEEDED] > self._slots[:, Block.CAPACITY]
-        for number in np.flatnonzero(short).tolist():
-            slots = self._slots[number]
-            size = int(slots[Block.NEEDED])
-            slots[:] = 0
-            if self._blocks.pop(number, None) is not None:
-                # A block that has grown will likely grow again, and untouched pages cost nothing.
-                size += size // 2
-            if (last_size := self._given_away.pop(number, 0)) >= size:
-                size, block = last_size, recycled_bytes(last_size)
-            else:
-                block = aligned_bytes(size)
-            self._blocks[number] = block
-            slots[Block.ADDRESS], slots[Block.CAPACITY] = block.ctypes.data, size
+        for number, size in enumerate(self._needed):
+            if size > self._capacities[number]:
+                self._replace(number, size)
+
+    def _replace(self, number: int, size: int) -> None:
+        if self._release(number) is not None:
+            # A block that has grown will likely grow again, and untouched pages cost nothing.
+            size += size // 2
+        last_size = self._given_away.pop(number, 0)
+        block = recycled_bytes(last_size) if last_size >= size else aligned_bytes(size)
+        self._blocks[number] = block
+        self._addresses[number], self._capacities[number] = address_of(block), block.size
+
+    def _release(self, number: int) -> Array | None:
+        self._addresses[number] = self._capacities[number] = self._needed[number] = 0
+        return self._blocks.pop(number, None)
 
     def take(self, address: int, size: int) -> Array:
         """Returns the first bytes of an output's block, which the program then no longer has."""
-        number = self._slots[:, Block.ADDRESS].tolist().index(address)
+        number = self._addresses.tolist().index(address)
         block = self._blocks[number]
         if block.size > 2 * size:
             return block[:size].copy()
         # Only the next run asks for another block. If the caller has dropped this one by then, it
         # gets the same memory, which is still cached.
-        self._given_away[number] = self._blocks.pop(number).size
-        self._slots[number] = 0
+        self._given_away[number] = block.size
+        self._release(number)
         return block[:size]
 
 
@@ -110,7 +116,7 @@ def _take_output(
 ) -> Array:
     number, shape = state.large_output(table)
     dtype = layout.outputs[number - len(layout.inputs)].dtype.numpy
-    return memory.take(int(table[number]), prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory.take(table.item(number), prod(shape) * dtype.itemsize))
 
 
 class Runner:
