@@ -42,6 +42,35 @@ def test_they_take_one_pass_over_the_image(tmp_path, rng, nodes, steps):
     assert_agree(roundel.Session(path).run(x), onnxruntime_session(path)(x))
 
 
+def test_an_instance_norm_stores_no_differences(tmp_path, rng):
+    text = "g (float[2, 3, 9, 11] x) => (float y) { y = InstanceNormalization(x, gain, bias) }"
+    gain, bias = rng.standard_normal((2, 3), np.float32)
+    path = write_onnx(tmp_path / "m.onnx", text, gain=gain, bias=bias)
+    assert len(steps_of(path)) == 3
+    assert_imports(path, [rng.standard_normal((2, 3, 9, 11), np.float32) + 5])
+
+
+@pytest.mark.parametrize("op", ["Atan", "Asin", "Acos"])
+def test_inverse_trigonometry_is_one_accurate_pass(op, tmp_path):
+    tiny = np.geomspace(1e-20, 1, 200)
+    x = np.float32([0, *tiny, *(1 - tiny), *np.linspace(0, 1, 999), *(1 / tiny), np.inf, np.nan])
+    x = np.concatenate([x, -x])
+    path = write_onnx(tmp_path / "m.onnx", f"g (float[{x.size}] x) => (float y) {{ y = {op}(x) }}")
+    assert len(steps_of(path)) == 1
+    with np.errstate(invalid="ignore"):
+        exact = getattr(np, f"arc{op[1:]}")(x.astype(np.float64))
+    np.testing.assert_allclose(roundel.Session(path).run(x)[0], exact, rtol=5e-7)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("kind", ["float", "uint8"])
+def test_a_large_image_of_few_channels_becomes_planes(kind, threads, tmp_path, rng):
+    text = f"g ({kind}[301, 299, 3] x) => ({kind} y) {{ y = Transpose<perm=[2, 0, 1]>(x) }}"
+    x = rng.integers(0, 256, (301, 299, 3)).astype(np.uint8 if kind == "uint8" else np.float32)
+    (y,) = roundel.Session(write_onnx(tmp_path / "m.onnx", text), threads).run(x)
+    np.testing.assert_array_equal(y, x.transpose(2, 0, 1), strict=True)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_gathered_elements_wrap_and_are_checked(tmp_path, rng, axis):
     text = (

@@ -3,7 +3,8 @@
 from math import inf
 
 from roundel.compiler.patterns.operator_graph import FusedOp, OperatorGraph, is_number
-from roundel.ir import DType
+from roundel.ir import DType, Tensor
+from roundel.kernels.arithmetic.formulas import subtract
 from roundel.kernels.expression import RESULT
 from roundel.kernels.kernel import Kernel
 from roundel.kernels.lowering.registry import (
@@ -16,10 +17,11 @@ from roundel.kernels.lowering.registry import (
 from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer
 from roundel.kernels.reductions.reduce import reduced
 from roundel.ops import Operator
-from roundel.ops.math.elementwise import Mul
+from roundel.ops.math.elementwise import Mul, Sub
 from roundel.ops.math.logic import Equal, SelectV2
 from roundel.ops.math.reduction import Mean, ReduceAll, ReduceMax, ReduceMinMax, Reduction, Sum
 from roundel.ops.math.unary import Abs, Exp, Square
+from roundel.passes.engine.matcher import activation_of
 
 
 def _reduces_floats(op: Reduction) -> bool:
@@ -64,7 +66,11 @@ def unbounded_extreme(op: UnboundedExtreme, context: LoweringContext) -> list[Ke
 
 
 class SumOfTerms(FusedOp):
-    """A sum or mean of squares, magnitudes or exponentials, which are never stored."""
+    """A sum or mean of squares, magnitudes or exponentials, which are never stored.
+
+    In a variance, a second input holds the means that are subtracted first. The differences then
+    have one use fewer, so that a normalization computes them again rather than stores them.
+    """
 
     name = "SUM_OF_TERMS"
 
@@ -76,14 +82,26 @@ class SumOfTerms(FusedOp):
             return
         term = dataflow.producer(total.x)
         if isinstance(term, Abs | Exp | Mul | Square) and len(set(term.node.operands)) == 1:
-            dataflow.fuse(cls(total, [term], term.node.operands[:1], total.outputs))
+            x = term.node.operands[0]
+            inputs = _before_centering(x, total, dataflow) or [x]
+            dataflow.fuse(cls(total, [term], inputs, total.outputs))
+
+
+def _before_centering(x: Tensor, total: Sum, dataflow: OperatorGraph) -> list[Tensor]:
+    """Returns the operands of the SUB that takes one number from each sum's terms, if one does."""
+    sub = dataflow.producer(x)
+    if not isinstance(sub, Sub) or activation_of(sub) or sub.node.touches_state:
+        return []
+    is_by_sum = sub.b.rank == x.rank and sub.b.shape == total.output.shape
+    return [sub.a, sub.b] if is_by_sum and sub.a.shape == x.shape else []
 
 
 @lowers(SumOfTerms, layouts=Layouts.BORDERED, fuses_epilogue=always)
 def sum_of_terms(op: SumOfTerms, context: LoweringContext) -> list[Kernel]:
     total, term = op.parts
     assert isinstance(total, Sum)
-    expression = expression_of(term, context.target, *[RESULT] * len(term.node.operands))
+    x, *means = map(context.view, op.node.operands)
+    operand = subtract(RESULT, means[0]) if means else RESULT
+    expression = expression_of(term, context.target, *[operand] * len(term.node.operands))
     reducer = Reducer(ReduceOp.SUM, expression, Average.REAL if isinstance(total, Mean) else None)
-    x, epilogue = context.view(op.node.operands[0]), context.epilogue(RESULT)
-    return reduced(context.target, reducer, x, total.reduced_axes, epilogue)
+    return reduced(context.target, reducer, x, total.reduced_axes, context.epilogue(RESULT))

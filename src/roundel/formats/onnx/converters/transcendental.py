@@ -10,6 +10,8 @@ from roundel.ops.core.value import Value, where
 _DIRECT = {op: op.upper() for op in ("Exp", "Log", "Sqrt", "Sin", "Cos", "Tanh")} | {"Erf": "Erf"}
 #: Beyond this, 1 + x² is x² in float32.
 _LARGE = 2.0**13
+#: A minimax fit of atan(t) / t in powers of t², within 3e-8 for t up to tan(π / 8).
+_ARCTANGENT_SERIES = 1.0, -0.333329491, 0.199777081, -0.138776558, 0.0805364266
 
 
 @converts(*_DIRECT)
@@ -72,28 +74,37 @@ def atanh(node: OnnxNode, x: Value) -> Value:
     return (log_one_plus(x) - log_one_plus(-x)) * 0.5
 
 
-def _arctangent(x: Value) -> Value:
-    """Halves the angle three times, after which four terms of the series are enough."""
-    x = x.clip(-1e18, 1e18)
-    for _ in range(3):
-        x = x / (1 + (x * x + 1).apply("SQRT"))
-    square = x * x
-    return x * (8 - square * (8 / 3 - square * (8 / 5 - square * (8 / 7))))
+def _half_angle(tangent: Value) -> Value:
+    """Returns tan(θ / 2), given tan θ."""
+    return tangent / (1 + (tangent.apply("SQUARE") + 1).apply("SQRT"))
+
+
+def _arctangent_times(factor: int, x: Value) -> Value:
+    """Returns factor * atan(x), for x from -1 to 1, by a polynomial of the half angle's tangent."""
+    t = _half_angle(x)
+    square = t.apply("SQUARE")
+    constant, *middle, highest = (2 * factor * c for c in _ARCTANGENT_SERIES)
+    total = square * highest
+    for coefficient in reversed(middle):
+        total = (total + coefficient) * square
+    return t * (total + constant)
 
 
 @converts("Atan")
 def atan(node: OnnxNode, x: Value) -> Value:
-    return _arctangent(x)
+    return _arctangent_times(2, _half_angle(x.clip(-1e18, 1e18)))
 
 
 @converts("Asin")
 def asin(node: OnnxNode, x: Value) -> Value:
-    return _arctangent(x / ((1 - x) * (1 + x)).apply("SQRT"))
+    """tan(θ / 2) = sin θ / (1 + cos θ)"""
+    return _arctangent_times(2, x / (1 + ((1 - x) * (1 + x)).apply("SQRT")))
 
 
 @converts("Acos")
 def acos(node: OnnxNode, x: Value) -> Value:
-    return _arctangent(((1 - x) / (1 + x)).apply("SQRT")) * 2
+    """tan(θ / 4) = √(1 - cos θ) / (√2 + √(1 + cos θ))"""
+    return _arctangent_times(4, (1 - x).apply("SQRT") / ((1 + x).apply("SQRT") + sqrt(2)))
 
 
 def as_gelu(a: Value, b: Value) -> Value | None:
