@@ -62,6 +62,13 @@ def test_inverse_trigonometry_is_one_accurate_pass(op, tmp_path):
     np.testing.assert_allclose(roundel.Session(path).run(x)[0], exact, rtol=5e-7)
 
 
+def test_a_long_signal_is_interpolated_where_onnxruntime_does(tmp_path, rng):
+    text = 'g (float[1, 1, 11335] x) => (float y) { y = Resize<mode="linear">(x, , , sizes) }'
+    path = write_onnx(tmp_path / "m.onnx", text, sizes=[1, 1, 14735])
+    assert not any("SUM" in step for step in steps_of(path))
+    assert_imports(path, [rng.standard_normal((1, 1, 11335), np.float32)])
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("kind", ["float", "uint8"])
 def test_a_large_image_of_few_channels_becomes_planes(kind, threads, tmp_path, rng):

@@ -1,6 +1,8 @@
 """Converts Resize to LiteRT's operators where they agree, and otherwise to weighted gathers."""
 
 from fractions import Fraction
+from functools import partial, reduce
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,8 @@ from roundel.ir import DType
 from roundel.ops.core.value import Value, stack, where
 
 _REAL = DType.FLOAT32
+#: Up to so many taps are gathered one by one, and added in one pass. More are reduced as an axis.
+_MAX_SEPARATE_TAPS = 4
 _TRANSFORMS = (
     "asymmetric",
     "half_pixel",
@@ -66,7 +70,7 @@ def resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
         return builtin
     is_nearest = node.choice("mode", "nearest", "linear", "cubic") == "nearest"
     result, outside = x if is_nearest else x.astype(_REAL), []
-    for resizing in resizings:
+    for resizing in sorted(resizings, key=partial(_place_in_order, x)):
         last = node.builder.dim_value(x.shape[resizing.axis]) - 1
         coordinates = _source_coordinates(node, resizing, last.astype(_REAL))
         if is_nearest:
@@ -83,6 +87,14 @@ def resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
     for is_outside in outside:
         result = where(is_outside, node["extrapolation_value"], result)
     return result if result.dtype is x.dtype else result.apply("ROUND").astype(x.dtype)
+
+
+def _place_in_order(x: Value, resizing: AxisResize) -> int:
+    """The last axis is gathered by single elements, so it is resized while the tensor is least."""
+    if resizing.axis < x.rank - 1:
+        return 0
+    new, old = resizing.numerator.number, resizing.denominator.number
+    return 1 if new is not None and old is not None and new < old else -1
 
 
 def _transform(node: OnnxNode) -> str:
@@ -179,7 +191,11 @@ def _source_coordinates(node: OnnxNode, resizing: AxisResize, last: Value) -> Va
         spaced = outputs * ((end - start) * last) / (count - 1) + start * last
         return where(count > 1, spaced, (start + end) * last * (0.5 if resizing.region else 0))
     centres = outputs if transform == "asymmetric" else outputs + 0.5
-    coordinates = centres * resizing.denominator / resizing.numerator
+    if node["mode"] == "nearest":
+        coordinates = centres * resizing.denominator / resizing.numerator
+    else:
+        # There are no ties to keep exact. This rounds as onnxruntime does, which long axes show.
+        coordinates = centres / (resizing.numerator / resizing.denominator)
     if transform == "half_pixel_symmetric":
         width = (last + 1) * resizing.numerator / resizing.denominator
         return coordinates - 0.5 + (last + 1) / 2 * (1 - count / width)
@@ -215,12 +231,19 @@ def _interpolate(
     inside = taps.clip(0, last)
     if node.get("exclude_outside"):
         weights = where(inside.equal(taps), weights, 0)
-    weights = align_to_axis(
-        weights / reduce_axes("SUM", weights, [1], keepdims=True), resizing.axis, x.rank + 1
-    )
-    # A tap without weight must not let an infinity in.
-    terms = where(weights.equal(0), 0, x.take(inside, resizing.axis) * weights)
-    return reduce_axes("SUM", terms, [resizing.axis + 1])
+    weights = weights / reduce_axes("SUM", weights, [1], keepdims=True)
+    axis, count = resizing.axis, inside.shape[1]
+    if isinstance(count, int) and count <= _MAX_SEPARATE_TAPS:
+        terms = (_weighted(x, axis, inside.take(n, 1), weights.take(n, 1)) for n in range(count))
+        return reduce(add, terms)
+    return reduce_axes("SUM", _weighted(x, axis, inside, weights), [axis + 1])
+
+
+def _weighted(x: Value, axis: int, indices: Value, weights: Value) -> Value:
+    """Gathers along an axis and weighs the entries. One without weight lets no infinity in."""
+    taken = x.take(indices, axis)
+    weights = align_to_axis(weights, axis, taken.rank)
+    return where(weights.equal(0), 0, taken * weights)
 
 
 def cubic_weights(distance: Value, a: float) -> Value:
