@@ -83,6 +83,30 @@ def test_softmax_of_bytes_in_bands_of_rows(op, dtype, classes, scale):
     assert_native_agrees(*case, HOST_TARGETS[-2:-1] + BEST)
 
 
+@pytest.mark.parametrize(("dtype", "classes"), [(F32, 3), (I8, 8), (DType.BOOL, 2)])
+def test_argmax_of_few_classes_at_many_places(dtype, classes):
+    sketch = Sketch(dtype=dtype)
+    x = sketch.operand([53, classes])
+    sketch.values[0][7] = sketch.values[0][7, 1]
+    if dtype is F32:
+        sketch.values[0][[1, 20, 52], [0, 1, 2]] = np.nan, np.inf, -np.inf
+    found = [
+        sketch.add(op, x, np.int32(1), dtype=DType.INT32, output_type=2)
+        for op in ("ARG_MAX", "ARG_MIN")
+    ]
+    assert_native_agrees(*sketch.case(*found), HOST_TARGETS[-2:-1] + BEST)
+
+
+@pytest.mark.parametrize(("dtype", "rows", "width"), [(F32, 43, 4), (I8, 3, 2), (F32, 2, 8)])
+def test_extremes_of_narrow_columns(dtype, rows, width):
+    sketch = Sketch(dtype=dtype)
+    x = sketch.operand([3, rows, width])
+    if dtype is F32:
+        sketch.values[0][1, -1, 1] = np.nan
+    found = [sketch.add(op, x, np.int32([1])) for op in ("REDUCE_MAX", "REDUCE_MIN")]
+    assert_native_agrees(*sketch.case(*found), HOST_TARGETS[-2:-1] + BEST)
+
+
 def test_sums_of_repeated_addends_do_not_multiply_into_one_expression():
     sketch = Sketch(dtype=F32)
     x = sketch.operand([5])

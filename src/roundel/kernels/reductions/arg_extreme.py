@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from roundel.ir import Dim, DType
+from roundel.ir.dims import size_hint
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
 from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.reductions.fold import ReduceOp, loaded_type
+from roundel.kernels.reductions.narrow_rows import ROWS_TOGETHER, is_narrow, load_classes
 from roundel.kernels.reductions.reduce import lanes_along
 from roundel.kernels.view import View
 from roundel.lang import I32, Index, Value, maximum, minimum, select
@@ -30,8 +32,16 @@ class ArgExtreme(Kernel):
     def rows(self) -> Dim:
         return self.x.shape[0]
 
+    @property
+    def grain(self) -> int:
+        is_tall = self.x.shape[1] == 1 and size_hint(self.rows) >= ROWS_TOGETHER**2
+        return ROWS_TOGETHER if is_tall else 1
+
     def emit(self, builder: KernelBuilder) -> None:
         _, inner, length = self.x.shape
+        if inner == 1 and self._has_few_classes(builder):
+            self._emit_by_classes(builder)
+            return
         is_short = isinstance(length, int) and length <= _INDEX_MASK
         with builder.loop(builder.start, builder.stop) as row:
             for column, count in builder.sweep(0, builder.size(inner), builder.isa.lanes):
@@ -46,11 +56,32 @@ class ArgExtreme(Kernel):
                     [OutputVector((), block, found)]
                 )
 
+    def _has_few_classes(self, builder: KernelBuilder) -> bool:
+        rows = self.x.at(0, 1)
+        is_dense = rows.strides == (rows.shape[1], 1) and self.epilogue.output.strides[0] == 1
+        return is_dense and is_narrow(rows, builder.target)
+
+    def _emit_by_classes(self, builder: KernelBuilder) -> None:
+        """Deinterleaves short rows, so that each has a lane and needs no horizontal reduction."""
+        rows = self.x.at(0, 1)
+        epilogue = self.epilogue.changed(lambda view: view.at(0, 1))
+        for row, count in builder.sweep(builder.start, builder.stop, builder.isa.lanes):
+            best = self.fold.identity(builder, loaded_type(rows).of(count))
+            found = builder.constant(I32.of(count), 0)
+            for index, loaded in enumerate(load_classes(builder, rows, row, count)):
+                x = self._comparable(loaded)
+                wins = self._beats(x, best)
+                best, found = select(wins, x, best), select(wins, index, found)
+            vector = OutputVector((), ChannelBlock.of(count), found)
+            EpilogueWriter(builder, epilogue, [row]).write([vector])
+
+    def _comparable(self, x: Value) -> Value:
+        return minimum(x, 1) if self.x.dtype is DType.BOOL else x
+
     def _load(
         self, builder: KernelBuilder, view: View, position: list[Index], block: ChannelBlock
     ) -> Value:
-        loaded = load_block(builder, view, builder.pointer(view, position), block)
-        return minimum(loaded, 1) if view.dtype is DType.BOOL else loaded
+        return self._comparable(load_block(builder, view, builder.pointer(view, position), block))
 
     def _beats(self, x: Value, best: Value) -> Value:
         return x > best if self.fold is ReduceOp.MAX else x < best

@@ -49,9 +49,9 @@ class ReduceOp(Enum):
             return self.combine(self.pairwise(values[:half]), self.pairwise(values[half:]))
         return values[0]
 
-    def across_lanes(self, vector: Value) -> Value:
-        """Reduces a vector horizontally, to a scalar."""
-        while vector.lanes > 1:
+    def across_lanes(self, vector: Value, lanes: int = 1) -> Value:
+        """Reduces a vector horizontally, to a scalar or by halves to so many lanes."""
+        while vector.lanes > lanes:
             half = vector.lanes // 2
             vector = self.combine(vector.lanes_from(0, half), vector.lanes_from(half, half))
         return vector

@@ -10,28 +10,17 @@ from roundel.kernels.arithmetic.fixed_point_functions import (
     narrow_reciprocal_of_double,
     shifted_half_up,
 )
-from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
+from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector
 from roundel.kernels.gemm.microkernels.base import blocks_of
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.reductions.narrow_rows import ROWS_TOGETHER, load_classes
 from roundel.kernels.view import View, require_static
 from roundel.lang import Index, Value
 from roundel.lang.libm.exponential import exp_of_negative
 from roundel.lang.shuffles import pick_lanes
-from roundel.lang.targets import Isa, Target
+from roundel.lang.targets import Isa
 from roundel.ops.nn.softmax import SUM_INTEGER_BITS
-
-#: Deinterleaving the classes takes a number of shuffles that grows with their square.
-_MAX_CLASSES = 8
-#: A multiple of every target's lanes.
-_GRAIN = 16
-
-
-def is_narrow(x: View, target: Target) -> bool:
-    rows, classes = x.shape
-    is_long = not isinstance(rows, int) or rows >= _GRAIN
-    has_few_classes = isinstance(classes, int) and classes <= _MAX_CLASSES
-    return is_long and has_few_classes and target.has_fast_vectors
 
 
 @dataclass(frozen=True)
@@ -46,7 +35,7 @@ class _NarrowSoftmax(Kernel):
 
     @property
     def grain(self) -> int:
-        return _GRAIN
+        return ROWS_TOGETHER
 
     def emit(self, builder: KernelBuilder) -> None:
         classes = require_static(self.x.shape[1])
@@ -54,9 +43,8 @@ class _NarrowSoftmax(Kernel):
             self._emit_rows(builder, row, count, classes)
 
     def _emit_rows(self, builder: KernelBuilder, row: Index, count: int, classes: int) -> None:
-        first, blocks = builder.pointer(self.x, [row]), blocks_of(count * classes, count)
-        stored = [load_block(builder, self.x, first + block.start, block) for block in blocks]
-        by_class = [pick_lanes(stored, range(n, count * classes, classes)) for n in range(classes)]
+        by_class = load_classes(builder, self.x, row, count)
+        blocks = blocks_of(count * classes, count)
         probabilities = self._probabilities(
             builder, by_class, reduce(ReduceOp.MAX.combine, by_class)
         )

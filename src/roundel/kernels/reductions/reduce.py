@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from roundel.ir import Dim, DType
 from roundel.ir.dims import product, size_hint
 from roundel.kernels.epilogue import Epilogue, EpilogueWriter, OutputVector, load_block
-from roundel.kernels.gemm.microkernels.base import ChannelBlock
+from roundel.kernels.gemm.microkernels.base import ChannelBlock, blocks_of
 from roundel.kernels.images.channel_slices import (
     ChannelSlices,
     can_slice,
@@ -18,7 +18,7 @@ from roundel.kernels.kernel import Kernel, KernelBuilder, map_views, views_in
 from roundel.kernels.ragged_rows import sweep_blocks, sweep_row
 from roundel.kernels.reductions.fold import Average, ReduceOp, Reducer, summation_chunks
 from roundel.kernels.reductions.ordered import OrderedFold
-from roundel.kernels.view import View, as_rows, merge_axes
+from roundel.kernels.view import View, as_rows, merge_axes, require_static
 from roundel.lang import I32, I64, Index, Pointer, Value, Variable, maximum, minimum, select
 from roundel.lang.shuffles import reduce_each
 from roundel.lang.targets import Target
@@ -115,6 +115,8 @@ class Reduce(_Reduction):
                 origin = [*position, column]
                 if ordered:
                     accumulators = self._fold_in_order(builder, origin, blocks, along_kept)
+                elif along_kept and self._has_narrow_lines(builder):
+                    accumulators = [self._fold_narrow_lines(builder, origin)]
                 elif along_kept:
                     accumulators = self._fold_vectors(builder, origin, blocks)
                 elif side_by_side:
@@ -142,9 +144,33 @@ class Reduce(_Reduction):
 
         A float sum takes them one by one, so that its order is the same in every kind of tile.
         """
-        is_extreme = self.reducer.fold in (ReduceOp.MAX, ReduceOp.MIN)
-        may_reorder = is_extreme or not self.span.element.is_float
+        may_reorder = self._is_extreme or not self.span.element.is_float
         return max(4 // accumulators, 1) if may_reorder and builder.target.has_fast_vectors else 1
+
+    @property
+    def _is_extreme(self) -> bool:
+        return self.reducer.fold in (ReduceOp.MAX, ReduceOp.MIN)
+
+    def _has_narrow_lines(self, builder: KernelBuilder) -> bool:
+        """Whether an extreme's inputs are one run, with a few terms of each output in a vector."""
+        width, lanes = self.firsts.shape[-1], builder.isa.lanes
+        is_narrow = isinstance(width, int) and 1 < width < lanes and lanes % width == 0
+        is_one_run = self.span.strides == (width,) and self.firsts.strides[-1] == 1
+        return self._is_extreme and is_narrow and is_one_run and not views_in(self.reducer)
+
+    def _fold_narrow_lines(self, builder: KernelBuilder, origin: Sequence[Index]) -> Value:
+        """Folds the run in whole vectors, and then the lanes that belong to the same output."""
+        fold, lanes = self.reducer.fold, builder.isa.lanes
+        width, first = require_static(self.firsts.shape[-1]), builder.pointer(self.firsts, origin)
+        (total,) = self._accumulators(builder, [lanes])
+        length, vectors = builder.size(self.span.shape[0] * width), self._unrolling(builder)
+        for index, count in builder.sweep(0, length, vectors * lanes, lanes, width):
+            blocks = blocks_of(count, lanes, min_lanes=lanes)
+            terms = [
+                self._term(builder, self.firsts, first + index + b.start, b, {}) for b in blocks
+            ]
+            total.value = fold.combine(total.value, fold.pairwise(terms))
+        return fold.across_lanes(total.value, width)
 
     def _operands(
         self, builder: KernelBuilder, origin: Sequence[Index], block: ChannelBlock
@@ -189,7 +215,7 @@ class Reduce(_Reduction):
         for first, length, (accumulator,) in self._chunks(builder, origin, accumulators, lanes):
             for index, count, limit in sweep_row(builder, length, lanes, self._unrolling(builder)):
                 terms = [
-                    self._term(builder, first + index * step + start, block, operands)
+                    self._term(builder, self.span, first + index * step + start, block, operands)
                     for start in range(0, count, lanes)
                     for block in [ChannelBlock(0, min(count - start, lanes), lanes, limit)]
                 ]
@@ -199,12 +225,13 @@ class Reduce(_Reduction):
     def _term(
         self,
         builder: KernelBuilder,
+        view: View,
         first: Pointer,
         block: ChannelBlock,
         operands: Mapping[View, Value],
     ) -> Value:
         """Returns the terms of one vector of a row, with the identity in any spare lanes."""
-        loaded = load_block(builder, self.span, first, block)
+        loaded = load_block(builder, view, first, block)
         term = self.reducer.term_of(builder, self.span, loaded, operands)
         return self.reducer.fold.masked(term, block.length, block.limit)
 
@@ -217,7 +244,7 @@ class Reduce(_Reduction):
         for index, count in builder.sweep(0, builder.size(self.span.shape[0]), lanes):
             address, block = builder.offsets_from(first + index), ChannelBlock(0, count, lanes)
             for row, accumulator in enumerate(accumulators):
-                term = self._term(builder, address(row * spacing), block, operands[row])
+                term = self._term(builder, self.span, address(row * spacing), block, operands[row])
                 accumulator.value = fold.combine(accumulator.value, term)
         return reduce_each([accumulator.value for accumulator in accumulators], fold.combine)
 

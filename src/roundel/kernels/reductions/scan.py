@@ -31,7 +31,9 @@ class Scan(Kernel):
     def emit(self, builder: KernelBuilder) -> None:
         lanes, inner = builder.isa.lanes, builder.size(self.x.shape[2])
         vectors = _SIDE_BY_SIDE if builder.target.has_fast_vectors else 1
-        with builder.loop(builder.start, builder.stop) as row:
+        with builder.loop(builder.start, builder.stop) as number:
+            # Going backward through all of memory keeps the CPU's prefetcher ahead.
+            row = builder.start + builder.stop - 1 - number if self.reverse else number
             for column, count in builder.sweep(0, inner, vectors * lanes, lanes):
                 self._scan(builder, row, column, blocks_of(count, lanes))
 

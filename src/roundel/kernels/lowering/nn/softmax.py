@@ -19,10 +19,10 @@ from roundel.kernels.reductions.banded_softmax import (
     suits_bands,
 )
 from roundel.kernels.reductions.fold import ReduceOp, Reducer
+from roundel.kernels.reductions.narrow_rows import is_narrow
 from roundel.kernels.reductions.narrow_softmax import (
     NarrowByteSoftmax,
     NarrowFloatSoftmax,
-    is_narrow,
 )
 from roundel.kernels.reductions.reduce import Reduce
 from roundel.kernels.reductions.softmax import FloatLogSoftmax, FloatSoftmax
