@@ -47,3 +47,8 @@ def boolean(what: str, value: object) -> bool:
     if value not in (False, True):
         raise OptionError(f"{what} is {value!r:.40}, but must be True or False")
     return bool(value)
+
+
+def unknown_signature(key: str, known: Iterable[str]) -> OptionError:
+    keys = ", ".join(map(repr, known))
+    return OptionError(f"the model has no signature {key!r}", remedy=keys and f"choose from {keys}")

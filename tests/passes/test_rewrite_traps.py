@@ -85,6 +85,14 @@ def test_a_fused_tanh_does_not_keep_an_operator_from_being_spelled_for_litert():
     assert_agree(interpret(spelled, inputs), interpret(model, inputs))
 
 
+def test_a_wrong_shape_behind_a_fused_tanh_is_not_saved():
+    s, y = Sketch(dtype=F32), Tensor("y", F32, (5,))
+    x = s.operand([4])
+    s.add_unchecked(make_node("ADD", [x, x], y, fused_activation_function=Activation.TANH))
+    with pytest.raises(roundel.ModelError, match=r"claims the shape \[5\]"):
+        for_litert(Model((s.graph(y),)))
+
+
 def calls_of(monkeypatch, owner, name):
     calls, function = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or function(*args))

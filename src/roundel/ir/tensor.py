@@ -31,6 +31,9 @@ class Record(NamedTuple):
     table: str
     fields: Mapping[str, Any]
 
+    def updated(self, changes: Mapping[str, Any]) -> "Record":
+        return self._replace(fields={**self.fields, **changes})
+
 
 @dataclass(frozen=True, eq=False)
 class Quantization:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from roundel.options import unknown_signature
 from roundel.compiler.program import Port
 from roundel.errors import BrokenModelError, InputError, ModelError, OptionError, UnsupportedError
 from roundel.formats.recognition import FROM_ONNX
@@ -126,10 +127,7 @@ class LazyGraph(_ShapeChecker):
         for signature in signatures:
             if signature.key == self._key:
                 return signature
-        keys = ", ".join(repr(signature.key) for signature in signatures)
-        raise OptionError(
-            f"the model has no signature {self._key!r}", remedy=keys and f"choose from {keys}"
-        )
+        raise unknown_signature(self._key, (signature.key for signature in signatures))
 
     @property
     def _index(self) -> int:

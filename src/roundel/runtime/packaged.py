@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from roundel.options import unknown_signature
 from roundel.compiler.program import FAULT_SLOTS, Port, StateBuffer
 from roundel.errors import InputError, OptionError, UnsupportedError
 from roundel.formats.package.compiled import (
@@ -102,10 +103,7 @@ class PackageEngine:
             if entry.key == signature:
                 return entry
         if signature is not None:
-            keys = ", ".join(repr(entry.key) for entry in signatures)
-            raise OptionError(
-                f"the model has no signature {signature!r}", remedy=keys and f"choose from {keys}"
-            )
+            raise unknown_signature(signature, (entry.key for entry in signatures))
         return main
 
 

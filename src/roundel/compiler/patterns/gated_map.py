@@ -20,7 +20,7 @@ from roundel.kernels.lowering.registry import (
     lowers,
 )
 from roundel.ops import Operator
-from roundel.ops.tensor.concat_split import SplitWithAxisInput
+from roundel.ops.tensor.split import SplitWithAxisInput
 
 #: An expression repeats each value that it uses twice, so its size can double with each operator.
 _MAX_EXPRESSION_NODES = 256

@@ -76,5 +76,5 @@ def reindexed(tensor: Tensor, new_indices: Mapping[int, int]) -> Tensor:
     moved = {name: new_indices.get(old, old) for name, old in named_indices(tensor).items()}
     if not (moved and tensor.quantization and (details := tensor.quantization.details)):
         return tensor
-    details = details._replace(fields={**details.fields, **moved})
+    details = details.updated(moved)
     return replace(tensor, quantization=replace(tensor.quantization, details=details))

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from roundel.ir import Dim
 from roundel.ir.dims import ceil_div
 from roundel.kernels.epilogue import EpilogueWriter, OutputVector
-from roundel.kernels.gemm.conv_gemm import KLoop
+from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.gemm.microkernels.base import blocks_of
 from roundel.kernels.images.window import Band, PixelCursor
 from roundel.kernels.images.windowed import Windowed

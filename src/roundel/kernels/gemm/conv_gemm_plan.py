@@ -26,7 +26,8 @@ from roundel.kernels.gemm.blocking import (
     with_every_height,
 )
 from roundel.kernels.gemm.byte_pair_plan import byte_pair_gemm
-from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop, PackedWeights
+from roundel.kernels.gemm.conv_gemm import ConvGemm
+from roundel.kernels.gemm.panels import KLoop, PackedWeights
 from roundel.kernels.gemm.inner_product_plan import inner_product_gemm
 from roundel.kernels.gemm.k_blocking import Product, k_blocks
 from roundel.kernels.gemm.microkernels.base import Microkernel

@@ -14,7 +14,8 @@ from roundel.kernels.arithmetic.formulas import subtract
 from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Formula
-from roundel.kernels.gemm.conv_gemm import ConvGemm, KLoop
+from roundel.kernels.gemm.conv_gemm import ConvGemm
+from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.gemm.conv_gemm_plan import channels_last
 from roundel.kernels.gemm.microkernels.base import Int16DotMicrokernel
 from roundel.kernels.gemm.operands import GemmOperands

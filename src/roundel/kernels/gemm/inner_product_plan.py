@@ -17,7 +17,7 @@ from roundel.kernels.gemm.blocking import (
     prefetch_lines,
     with_every_height,
 )
-from roundel.kernels.gemm.conv_gemm import KLoop, PackedWeights
+from roundel.kernels.gemm.panels import KLoop, PackedWeights
 from roundel.kernels.gemm.inner_product import (
     InnerProductGemm,
     InnerProductMicrokernel,

@@ -10,7 +10,7 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.deferred_constant import DeferredConstant
-from roundel.kernels.gemm.conv_gemm import KLoop
+from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.gemm.microkernels.base import Microkernel
 from roundel.kernels.gemm.microkernels.bfloat16 import array_to_bfloat16
 from roundel.kernels.gemm.microkernels.narrow_weights import NarrowWeightsMicrokernel

@@ -55,7 +55,7 @@ class Batch:
         """Adds the operator with all its inputs replaced."""
         record = op.node.options
         if record and options:
-            record = record._replace(fields={**record.fields, **options})
+            record = record.updated(options)
         node = replace(op.node, inputs=tuple(inputs), options=record)
         return list(map(self.tape.value, self.tape.add_node(node)))
 

@@ -124,7 +124,7 @@ def without_fused_tanh(node: Node) -> list[Node]:
     if not issubclass(declaration_of(node), Activated) or output.dtype is not DType.FLOAT32:
         return [node]
     linear = replace(output, is_variable=False)
-    unfused = options._replace(fields={**options.fields, field: Activation.NONE})
+    unfused = options.updated({field: Activation.NONE})
     tanh = Node("TANH", (linear,), (output,), origin=node.origin)
     return [replace(node, outputs=(linear,), options=unfused), tanh]
 

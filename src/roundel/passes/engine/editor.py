@@ -230,7 +230,7 @@ class Editor:
         if options:
             record = record or make_node(op.name, []).options
             assert record is not None
-            record = record._replace(fields={**record.fields, **options})
+            record = record.updated(options)
         outputs = tuple(replace(t, name=self.fresh_name(node.op.lower())) for t in node.outputs)
         operands = tuple(map(self._as_tensor, inputs))
         # A transposed convolution that keeps its computed `output_shape` keeps its shape.

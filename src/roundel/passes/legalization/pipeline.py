@@ -8,7 +8,7 @@ from roundel.formats.runtimes import LITERT, MICRO, Runtime
 from roundel.ir import DType, Model, Node
 from roundel.ops import Operator
 from roundel.ops.core.checks import has_scale
-from roundel.ops.core.inference import describe_obstacles
+from roundel.ops.core.inference import check_model, describe_obstacles
 from roundel.ops.nn.bcq import BcqFullyConnected, BcqGather
 from roundel.passes.engine.driver import Log
 from roundel.passes.engine.editor import Editor, require
@@ -104,6 +104,8 @@ def lacking_when_saved(model: Model) -> dict[Runtime, list[tuple[Node, str]]]:
 def for_litert(model: Model) -> Model:
     """Returns the model to write as TFLite. Third-party custom operators stay as they are."""
     model = _legalized(model)
+    # The shapes of nodes that no engine runs, such as those with a fused TANH, are still unchecked.
+    check_model(model)
     obstacles = [
         (node, lack)
         for node, lack in lacking(model, LITERT)

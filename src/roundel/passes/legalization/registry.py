@@ -50,6 +50,6 @@ def retyped(
     """Adds a copy of a node with other inputs, whose outputs have the types of `outputs`."""
     record = op.node.options
     if record and options:
-        record = record._replace(fields={**record.fields, **options})
+        record = record.updated(options)
     fresh = tuple(replace(tensor, name=g.fresh_name(op.node.op.lower())) for tensor in outputs)
     return g.add_node(Node(op.node.op, tuple(inputs), fresh, record, extras=op.node.extras))

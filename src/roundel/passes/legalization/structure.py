@@ -33,7 +33,7 @@ def _with_nominal_activation(node: Node) -> Node:
         return node
     if not node.outputs or node.outputs[0].dtype is DType.FLOAT32:
         return node
-    return replace(node, options=options._replace(fields={**options.fields, field: wanted}))
+    return replace(node, options=options.updated({field: wanted}))
 
 
 def with_valid_channel_axes(model: Model) -> Model:

@@ -6,7 +6,8 @@ from roundel.ops import Operator
 from roundel.ops.math.elementwise import Add, Mul
 from roundel.ops.math.logic import LogicalAnd, LogicalNot, Select, SelectV2
 from roundel.ops.math.unary import Neg
-from roundel.ops.tensor.concat_split import Concatenation, Split, SplitV
+from roundel.ops.tensor.concat_split import Concatenation
+from roundel.ops.tensor.split import Split, SplitV
 from roundel.ops.tensor.slicing import Slice, StridedSlice
 from roundel.passes.engine.build_helpers import activated
 from roundel.passes.engine.editor import Editor, decline, require

@@ -10,7 +10,8 @@ from roundel.ops.math.division import Div, FloorMod
 from roundel.ops.math.elementwise import ActivatedBinary, Add, Binary, Broadcasting, Mul, Sub
 from roundel.ops.math.logic import Pairwise, SelectV2
 from roundel.ops.tensor.base import DataMovement
-from roundel.ops.tensor.concat_split import Concatenation, Split, SplitV
+from roundel.ops.tensor.concat_split import Concatenation
+from roundel.ops.tensor.split import Split, SplitV
 from roundel.ops.tensor.gather import Gather
 from roundel.ops.tensor.pad import PadBase
 from roundel.ops.tensor.slicing import Slice, StridedSlice

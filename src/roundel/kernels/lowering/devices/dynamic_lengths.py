@@ -79,7 +79,7 @@ def _lower_block(
         op.node,
         inputs=(block_x, *op.node.inputs[1:]),
         outputs=(block_output,),
-        options=record and record._replace(fields={**record.fields, **options}),
+        options=record and record.updated(options),
     )
     inner = replace(
         context,
