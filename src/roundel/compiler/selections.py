@@ -6,8 +6,8 @@ from roundel.ir import Tensor
 from roundel.kernels.lowering.tensor.slicing import has_known_start, sliced_view
 from roundel.kernels.view import View
 from roundel.ops import Operator
-from roundel.ops.tensor.split import SplitBase
 from roundel.ops.tensor.slicing import Slice, StridedSlice
+from roundel.ops.tensor.split import SplitBase
 
 
 class Selection(NamedTuple):

@@ -10,11 +10,11 @@ from dataclasses import replace
 from roundel.ir import Dim, DType, Graph, Node, Shape, Tensor
 from roundel.ir.dims import is_static, product
 from roundel.ops import OPERATORS, Operator
-from roundel.ops.tensor.concat_split import Concatenation, Pack
-from roundel.ops.tensor.split import Split, SplitV, Unpack
+from roundel.ops.tensor.concat import Concatenation, Pack
 from roundel.ops.tensor.gather import GatherBase
 from roundel.ops.tensor.reshape import Reshaping, Transpose
 from roundel.ops.tensor.slicing import StridedSlice
+from roundel.ops.tensor.split import Split, SplitV, Unpack
 from roundel.ops.vision.batched_nms import NMS_CODE, PADDED_NMS_CODE
 from roundel.passes.simplify import simplify
 

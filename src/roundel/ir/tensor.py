@@ -31,7 +31,7 @@ class Record(NamedTuple):
     table: str
     fields: Mapping[str, Any]
 
-    def updated(self, changes: Mapping[str, Any]) -> "Record":
+    def updated(self, changes: Mapping[str, Any]) -> Record:
         return self._replace(fields={**self.fields, **changes})
 
 

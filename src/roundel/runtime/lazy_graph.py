@@ -5,9 +5,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from roundel.options import unknown_signature
 from roundel.compiler.program import Port
-from roundel.errors import BrokenModelError, InputError, ModelError, OptionError, UnsupportedError
+from roundel.errors import BrokenModelError, InputError, ModelError, UnsupportedError
 from roundel.formats.recognition import FROM_ONNX
 from roundel.formats.source import ModelFile
 from roundel.ir import Dim, Graph, Model, Shape, Signature, Tensor
@@ -15,6 +14,7 @@ from roundel.ir.dims import format_shape
 from roundel.ir.dtypes import INTERFACE_TYPES
 from roundel.ir.fingerprint import fingerprint
 from roundel.ir.locks import importing
+from roundel.options import unknown_signature
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import NoReturn
 
 import numpy as np
 
-from roundel.options import unknown_signature
 from roundel.compiler.program import FAULT_SLOTS, Port, StateBuffer
 from roundel.errors import InputError, OptionError, UnsupportedError
 from roundel.formats.package.compiled import (
@@ -23,6 +22,7 @@ from roundel.ir import Array, DType, Symbol
 from roundel.ir.dims import format_shape
 from roundel.ir.locks import importing
 from roundel.ir.state import State
+from roundel.options import unknown_signature
 from roundel.runtime import host
 from roundel.runtime.code_cache import cache as code_cache
 from roundel.runtime.cpython_builtin import BUILTIN, Builtin

@@ -18,7 +18,7 @@ from roundel.ops.math.logic import Maximum, SelectV2
 from roundel.ops.math.reduction import Reduction, Sum
 from roundel.ops.nn.matmul import MatrixProduct
 from roundel.ops.tensor.base import DataMovement
-from roundel.ops.tensor.concat_split import ConcatBase
+from roundel.ops.tensor.concat import ConcatBase
 from roundel.ops.tensor.gather import EmbeddingLookup, Gather
 from roundel.ops.tensor.reshape import Reshaping, Transpose
 

@@ -25,7 +25,7 @@ from roundel.kernels.lowering.tensor.copies import is_same_memory
 from roundel.kernels.view import NeedsStaticShapeError, View, merge_axes
 from roundel.lang.targets import Target
 from roundel.ops.tensor.base import DataMovement
-from roundel.ops.tensor.concat_split import Concatenation, Pack
+from roundel.ops.tensor.concat import Concatenation, Pack
 from roundel.ops.tensor.reshape import Reshaping, Transpose
 
 #: Shorter runs are copied faster by shuffles than they are loaded or stored one by one.

@@ -30,8 +30,8 @@ from roundel.ops.core.checks import known
 from roundel.ops.core.fused_activation import Activation
 from roundel.ops.math.elementwise import AddN
 from roundel.ops.nn.bcq import WORD_BITS, BcqFullyConnected, BcqGather
-from roundel.ops.tensor.split import SplitWithAxisInput
 from roundel.ops.tensor.reshape import Transpose
+from roundel.ops.tensor.split import SplitWithAxisInput
 
 
 class FusedBcqMatmul(FusedOp):

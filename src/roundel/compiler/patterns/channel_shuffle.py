@@ -8,7 +8,7 @@ from roundel.kernels.lowering.registry import Layouts, LoweringContext, lowers
 from roundel.kernels.lowering.tensor.copies import concatenate_views, copy_view
 from roundel.kernels.view import require_static
 from roundel.ops import Operator
-from roundel.ops.tensor.concat_split import Concatenation
+from roundel.ops.tensor.concat import Concatenation
 from roundel.ops.tensor.gather import Gather
 from roundel.passes.engine.reshape_helpers import only_moves_data
 

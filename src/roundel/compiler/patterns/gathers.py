@@ -18,7 +18,7 @@ from roundel.kernels.view import View, as_rows
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import Add
 from roundel.ops.math.logic import Less, SelectV2
-from roundel.ops.tensor.concat_split import Concatenation
+from roundel.ops.tensor.concat import Concatenation
 from roundel.ops.tensor.gather import Gather, GatherNd
 from roundel.ops.tensor.reshape import Reshaping
 from roundel.ops.tensor.tile_reverse import BroadcastTo

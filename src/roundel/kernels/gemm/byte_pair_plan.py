@@ -18,8 +18,8 @@ from roundel.kernels.gemm.byte_pairs import (
     BytePairGemm,
     tile_channels,
 )
-from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.gemm.operands import GemmOperands
+from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.gemm.tiling import Tile
 from roundel.kernels.images.window import Window
 from roundel.kernels.view import UNSIGNED_OFFSET, View, require_static

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from roundel.ir import Dim
 from roundel.ir.dims import ceil_div
 from roundel.kernels.epilogue import EpilogueWriter, OutputVector
-from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.gemm.microkernels.base import blocks_of
+from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.images.window import Band, PixelCursor
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder

@@ -19,20 +19,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from roundel.kernels.gemm.panels import KLoop, PackedWeights, Panel
 from roundel.ir import Dim
 from roundel.ir.dims import ceil_div, is_negative, size_hint
 from roundel.kernels.epilogue import EpilogueWriter, OutputVector
 from roundel.kernels.gemm.blocking import LARGE_MATRIX_BYTES
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel
+from roundel.kernels.gemm.panels import KLoop, PackedWeights, Panel
 from roundel.kernels.gemm.tiling import Tile
 from roundel.kernels.images.window import Band, PixelCursor
 from roundel.kernels.images.windowed import Windowed
 from roundel.kernels.kernel import KernelBuilder
-from roundel.kernels.view import CACHE_LINE, View, require_static
-from roundel.lang import Index, Pointer, Value, Variable, maximum, minimum, select
+from roundel.kernels.view import View, require_static
+from roundel.lang import Index, Pointer, Value, minimum, select
+
 
 @dataclass(frozen=True)
 class ConvGemm(Windowed):

@@ -27,7 +27,6 @@ from roundel.kernels.gemm.blocking import (
 )
 from roundel.kernels.gemm.byte_pair_plan import byte_pair_gemm
 from roundel.kernels.gemm.conv_gemm import ConvGemm
-from roundel.kernels.gemm.panels import KLoop, PackedWeights
 from roundel.kernels.gemm.inner_product_plan import inner_product_gemm
 from roundel.kernels.gemm.k_blocking import Product, k_blocks
 from roundel.kernels.gemm.microkernels.base import Microkernel
@@ -46,6 +45,7 @@ from roundel.kernels.gemm.microkernels.selection import (
 )
 from roundel.kernels.gemm.operands import GemmOperands, byte_offset
 from roundel.kernels.gemm.packing import packed_panels
+from roundel.kernels.gemm.panels import KLoop, PackedWeights
 from roundel.kernels.gemm.strassen_plan import strassen_gemm
 from roundel.kernels.gemm.tiling import LIKELY_DIMS, Tile, choose_tile, max_tile_pixels
 from roundel.kernels.images.window import Window

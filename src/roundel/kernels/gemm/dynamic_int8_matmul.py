@@ -15,10 +15,10 @@ from roundel.kernels.arithmetic.requantize import parameters
 from roundel.kernels.epilogue import Epilogue
 from roundel.kernels.expression import Expression, Formula
 from roundel.kernels.gemm.conv_gemm import ConvGemm
-from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.gemm.conv_gemm_plan import channels_last
 from roundel.kernels.gemm.microkernels.base import Int16DotMicrokernel
 from roundel.kernels.gemm.operands import GemmOperands
+from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.gemm.tiling import choose_tile, max_tile_pixels
 from roundel.kernels.images.window import Window
 from roundel.kernels.kernel import Kernel

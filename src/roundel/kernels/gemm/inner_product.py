@@ -22,8 +22,8 @@ from roundel.ir import Dim
 from roundel.ir.dims import ceil_div
 from roundel.kernels.gemm.balanced_weights import scale_for
 from roundel.kernels.gemm.conv_gemm import ConvGemm
-from roundel.kernels.gemm.panels import KLoop, PackedWeights, Panel
 from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel, blocks_of
+from roundel.kernels.gemm.panels import KLoop, PackedWeights, Panel
 from roundel.kernels.images.window import Band
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import View, require_static

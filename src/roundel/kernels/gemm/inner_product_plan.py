@@ -17,7 +17,6 @@ from roundel.kernels.gemm.blocking import (
     prefetch_lines,
     with_every_height,
 )
-from roundel.kernels.gemm.panels import KLoop, PackedWeights
 from roundel.kernels.gemm.inner_product import (
     InnerProductGemm,
     InnerProductMicrokernel,
@@ -25,6 +24,7 @@ from roundel.kernels.gemm.inner_product import (
     packed_length,
 )
 from roundel.kernels.gemm.operands import GemmOperands
+from roundel.kernels.gemm.panels import KLoop, PackedWeights
 from roundel.kernels.gemm.tiling import Tile, choose_tile
 from roundel.kernels.images.window import Window
 from roundel.kernels.view import View, require_static

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from roundel.ir import Dim
 from roundel.kernels.gemm.conv_gemm import ConvGemm
-from roundel.kernels.gemm.panels import PackedWeights
 from roundel.kernels.gemm.microkernels.base import Microkernel
+from roundel.kernels.gemm.panels import PackedWeights
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.view import View, require_static
 from roundel.lang import INDEX, select

@@ -10,11 +10,11 @@ import numpy as np
 from roundel.ir import Array, DType
 from roundel.ir.mapping import drop_pages
 from roundel.kernels.deferred_constant import DeferredConstant
-from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.gemm.microkernels.base import Microkernel
 from roundel.kernels.gemm.microkernels.bfloat16 import array_to_bfloat16
 from roundel.kernels.gemm.microkernels.narrow_weights import NarrowWeightsMicrokernel
 from roundel.kernels.gemm.operands import GemmOperands, byte_offset
+from roundel.kernels.gemm.panels import KLoop
 from roundel.kernels.view import View, require_static
 from roundel.lang import U16
 

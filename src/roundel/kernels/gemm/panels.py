@@ -1,22 +1,17 @@
 """Describes a GEMM's loop over K, and the panels of weights that it reads and prefetches."""
 
 from __future__ import annotations
-import itertools
-from collections.abc import Iterator, Sequence
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
 from roundel.ir import Dim
-from roundel.ir.dims import ceil_div, is_negative, size_hint
-from roundel.kernels.epilogue import EpilogueWriter, OutputVector
-from roundel.kernels.gemm.blocking import LARGE_MATRIX_BYTES
-from roundel.kernels.gemm.microkernels.base import ChannelBlock, Microkernel
-from roundel.kernels.gemm.tiling import Tile
-from roundel.kernels.images.window import Band, PixelCursor
-from roundel.kernels.images.windowed import Windowed
+from roundel.ir.dims import ceil_div
+from roundel.kernels.gemm.microkernels.base import ChannelBlock
 from roundel.kernels.kernel import KernelBuilder
 from roundel.kernels.view import CACHE_LINE, View, require_static
-from roundel.lang import Index, Pointer, Value, Variable, maximum, minimum, select
-
+from roundel.lang import Index, Pointer, Variable, maximum, minimum
 
 _STREAM_BYTES = 4096
 
@@ -105,5 +100,3 @@ class PackedWeights:
         ahead = _STREAM_BYTES if is_only_tile else lanes * self.per_channel * size
         distance = builder.variable(builder.index(ahead))
         return Panel(first, step, blocks, PrefetchCursor(distance, stride))
-
-

@@ -1,41 +1,34 @@
-"""Declares the operators that concatenate or stack tensors, and that split or unstack one."""
+"""Declares the operators that concatenate or stack tensors."""
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from roundel.errors import ModelError, UnsupportedError
 from roundel.ir import Array, Dim, DType, Tensor
-from roundel.ir.dims import format_shape, is_negative
-from roundel.ir.guards import must_be_at_most, must_equal
+from roundel.ir.guards import must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
     QUANTIZED_TYPES,
     expect,
-    expect_one_element,
     expect_quantized,
-    known_dims,
-    known_list,
     resolve_axis,
 )
-from roundel.ops.core.declaration import InferredShape, require_static
-from roundel.ops.core.dim_cases import is_read_from_data, usually_at_most
+from roundel.ops.core.declaration import InferredShape
 from roundel.ops.core.fused_activation import Activated, Activation
-from roundel.ops.core.registry import custom_operator, operator
+from roundel.ops.core.registry import operator
 from roundel.ops.core.traits import (
     AxisOrder,
     Changes,
-    Forms,
     ScaleRule,
     Support,
     ValueFlow,
     Versions,
 )
-from roundel.ops.core.value import Gradients, Value, concatenate, int32s
+from roundel.ops.core.value import Gradients, Value
 from roundel.ops.numerics.fixed_point import round_half_away
-from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
+from roundel.ops.tensor.base import DATA, DataMovement, each_type
 from roundel.ops.tensor.reshape import resolve_new_axis
 
 
@@ -186,5 +179,3 @@ class Pack(ConcatBase):
 
     def vjp(self, g: Value, y: Value, *values: Value) -> Gradients:
         return [part.reshape(values[0].shape) for part in g.split(len(values), self.concat_axis)]
-
-

@@ -3,24 +3,22 @@
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, ClassVar
+
 import numpy as np
-from roundel.errors import ModelError, UnsupportedError
-from roundel.ir import Array, Dim, DType, Tensor
+
+from roundel.ir import Array, Dim, Tensor
 from roundel.ir.dims import format_shape, is_negative
 from roundel.ir.guards import must_be_at_most, must_equal
 from roundel.ops.core.batching import Batch, BatchResults
 from roundel.ops.core.checks import (
-    QUANTIZED_TYPES,
     expect,
     expect_one_element,
-    expect_quantized,
     known_dims,
     known_list,
     resolve_axis,
 )
 from roundel.ops.core.declaration import InferredShape, require_static
 from roundel.ops.core.dim_cases import is_read_from_data, usually_at_most
-from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.core.registry import custom_operator, operator
 from roundel.ops.core.traits import (
     AxisOrder,
@@ -32,9 +30,7 @@ from roundel.ops.core.traits import (
     Versions,
 )
 from roundel.ops.core.value import Gradients, Value, concatenate, int32s
-from roundel.ops.numerics.fixed_point import round_half_away
 from roundel.ops.tensor.base import DATA, INDEX, DataMovement, each_type
-from roundel.ops.tensor.reshape import resolve_new_axis
 
 
 class SplitBase(DataMovement):

@@ -6,9 +6,9 @@ from roundel.ops import Operator
 from roundel.ops.math.elementwise import Add, Mul
 from roundel.ops.math.logic import LogicalAnd, LogicalNot, Select, SelectV2
 from roundel.ops.math.unary import Neg
-from roundel.ops.tensor.concat_split import Concatenation
-from roundel.ops.tensor.split import Split, SplitV
+from roundel.ops.tensor.concat import Concatenation
 from roundel.ops.tensor.slicing import Slice, StridedSlice
+from roundel.ops.tensor.split import Split, SplitV
 from roundel.passes.engine.build_helpers import activated
 from roundel.passes.engine.editor import Editor, decline, require
 from roundel.passes.engine.matcher import float_producer, match_commutative

@@ -16,8 +16,8 @@ from roundel.ops.math.unary import Erf
 from roundel.ops.nn.instance_norm import FusedBatchNorm
 from roundel.ops.nn.matmul import BatchMatMulV2, MatMul
 from roundel.ops.nn.pooling import MaxPoolWithArgmax
-from roundel.ops.tensor.split import CustomSplitV
 from roundel.ops.tensor.diagonals import MatrixBandPart
+from roundel.ops.tensor.split import CustomSplitV
 from roundel.ops.tensor.tile_reverse import BroadcastTo, CustomBroadcastTo
 from roundel.passes.engine.affine import require_float
 from roundel.passes.engine.build_helpers import floats, int32, transposed, vector

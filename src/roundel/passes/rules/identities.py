@@ -10,11 +10,11 @@ from roundel.ops.math.division import Div, FloorMod
 from roundel.ops.math.elementwise import ActivatedBinary, Add, Binary, Broadcasting, Mul, Sub
 from roundel.ops.math.logic import Pairwise, SelectV2
 from roundel.ops.tensor.base import DataMovement
-from roundel.ops.tensor.concat_split import Concatenation
-from roundel.ops.tensor.split import Split, SplitV
+from roundel.ops.tensor.concat import Concatenation
 from roundel.ops.tensor.gather import Gather
 from roundel.ops.tensor.pad import PadBase
 from roundel.ops.tensor.slicing import Slice, StridedSlice
+from roundel.ops.tensor.split import Split, SplitV
 from roundel.ops.tensor.tile_reverse import BroadcastTo, Tile
 from roundel.passes.engine.build_helpers import is_filled_with
 from roundel.passes.engine.editor import Editor, decline, require

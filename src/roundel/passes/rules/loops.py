@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 from roundel.ir import DType, Tensor
 from roundel.ops import Operator
 from roundel.ops.math.elementwise import Add
-from roundel.ops.tensor.concat_split import Concatenation
+from roundel.ops.tensor.concat import Concatenation
 from roundel.ops.tensor.reshape import Reshaping
 from roundel.ops.tensor.slicing import Slice
 from roundel.passes.engine.build_helpers import int32, is_filled_with

@@ -8,9 +8,9 @@ from roundel.ops.math.logic import MinMax
 from roundel.ops.math.reduction import Mean
 from roundel.ops.nn.activations import Rectifier
 from roundel.ops.nn.weighted import WeightedSum
-from roundel.ops.tensor.concat_split import Pack
-from roundel.ops.tensor.split import Unpack
+from roundel.ops.tensor.concat import Pack
 from roundel.ops.tensor.reshape import ExpandDims, Reshaping, Squeeze
+from roundel.ops.tensor.split import Unpack
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.engine.registry import Replacement, Use, rule

@@ -11,9 +11,9 @@ from roundel.ir.dims import is_static, shape_hint
 from roundel.ops import make_node
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.math.reduction import Mean
-from roundel.ops.tensor.split import SplitV
 from roundel.ops.tensor.gather import Gather
 from roundel.ops.tensor.reshape import Reshaping
+from roundel.ops.tensor.split import SplitV
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, require
 from roundel.passes.engine.registry import Effect, Use, rule

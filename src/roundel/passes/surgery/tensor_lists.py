@@ -15,7 +15,7 @@ from roundel.ir.analysis import UseDef, remove_dead_nodes
 from roundel.ops import make_node
 from roundel.ops.core.checks import INDEX_CODES
 from roundel.ops.core.registry import unchecked_producer
-from roundel.ops.tensor.concat_split import Concatenation
+from roundel.ops.tensor.concat import Concatenation
 from roundel.passes.engine.rewrite_builder import DeclinedError
 from roundel.passes.rules.loops import Producers, match_row_update
 

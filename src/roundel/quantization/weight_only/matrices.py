@@ -14,7 +14,7 @@ from roundel.ops import make_node
 from roundel.ops.math.elementwise import Mul
 from roundel.ops.nn.attention import Rope
 from roundel.ops.nn.matmul import BatchMatMul
-from roundel.ops.tensor.concat_split import Concatenation
+from roundel.ops.tensor.concat import Concatenation
 from roundel.ops.tensor.gather import Gather
 from roundel.quantization.editing import option, rebuilt
 from roundel.quantization.floats import is_constant, value_of

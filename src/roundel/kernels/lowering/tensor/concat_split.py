@@ -20,7 +20,7 @@ from roundel.kernels.lowering.tensor.copies import (
 )
 from roundel.kernels.map import Map
 from roundel.kernels.view import View
-from roundel.ops.tensor.concat_split import Concatenation, Pack
+from roundel.ops.tensor.concat import Concatenation, Pack
 from roundel.ops.tensor.split import CustomSplitV, Split, SplitBase, SplitV, Unpack
 
 #: Smaller outputs are not worth computing in place, and more inputs would make the call long.
