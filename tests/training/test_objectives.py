@@ -71,6 +71,7 @@ CHANNELS_FIRST = {
     "cubic": ((3, 2, 2), [resize("cubic", 2, 2)]),
     "softmax_bilinear": ((3, 2, 2), [SOFTMAX, resize("linear", 2, 2)]),
     "softmax_linear": ((3, 2), [SOFTMAX, resize("linear", 2)]),
+    "softmax_stretched": ((3, 2, 2, 2), [SOFTMAX, resize("linear", 2, 1.5, 3)]),
     "flattened": ((3, 2, 2), [("Reshape", [np.int64([1, 4, 4])], {})]),
 }
 

@@ -13,7 +13,7 @@ from roundel.ir.analysis import UseDef
 from roundel.ops import Operator, bind
 from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.core.traits import ActivationKind
-from roundel.ops.math.elementwise import Broadcasting, Mul
+from roundel.ops.math.elementwise import Add, Broadcasting, Mul
 from roundel.ops.math.logic import Maximum, SelectV2
 from roundel.ops.math.reduction import Reduction, Sum
 from roundel.ops.nn.matmul import MatrixProduct
@@ -24,6 +24,8 @@ from roundel.ops.tensor.reshape import Reshaping, Transpose
 
 #: A sentinel axis: the layer has one channel, which needs no axis of its own.
 _ONE_CHANNEL = 0
+#: A cubic resize adds so many taps to its first.
+_MAX_ADDED_TAPS = 3
 
 
 _NEVER_NEGATIVE = (ActivationKind.SOFTMAX, ActivationKind.LOGISTIC, ActivationKind.RECTIFIER)
@@ -85,7 +87,7 @@ def _final_activation(
         return ActivationKind.TANH if is_signed else ActivationKind.RECTIFIER
     operands = op.node.operands
     sources = op.sources if isinstance(op, DataMovement) else operands
-    if isinstance(op, Sum) and (interpolated := _interpolated(op, producers)):
+    if interpolated := _interpolated(op, producers):
         return activations.get(interpolated, ActivationKind.LINEAR)
     found = {activations[t] for t in sources if t in activations} or {ActivationKind.LINEAR}
     if len(found) > 1:
@@ -105,15 +107,28 @@ def _final_activation(
     return activation if op.keeps_range else ActivationKind.LINEAR
 
 
-def _interpolated(op: Sum, producers: Mapping[Tensor, Node]) -> Tensor | None:
-    """Returns the gathered taps, if the sum ends a resize decomposed into GATHER, MUL and SUM."""
-    tensor = op.x
+def _interpolated(op: Operator, producers: Mapping[Tensor, Node]) -> Tensor | None:
+    """Returns what is resized, if the operator sums the weighted taps of a decomposed resize."""
+    if isinstance(op, Sum):
+        return _tap_source(op.x, producers)
+    taps: list[Tensor] = []
+    rest = op.outputs[0]
+    while rest in producers and producers[rest].op == Add.name and len(taps) < _MAX_ADDED_TAPS:
+        rest, tap = producers[rest].operands
+        taps.append(tap)
+    sources = {_tap_source(tap, producers) for tap in (*taps, rest)}
+    return sources.pop() if taps and len(sources) == 1 else None
+
+
+def _tap_source(weighted: Tensor, producers: Mapping[Tensor, Node]) -> Tensor | None:
+    """Returns x, if the tensor is a GATHER of x times constants."""
+    tensor = weighted
     for kind in (SelectV2, Mul):
         if tensor in producers and producers[tensor].op == kind.name:
             computed = [t for t in producers[tensor].operands if t in producers]
             tensor = computed[0] if len(computed) == 1 else tensor
     is_gathered = tensor in producers and producers[tensor].op == Gather.name
-    return tensor if is_gathered and tensor is not op.x else None
+    return producers[tensor].operands[0] if is_gathered and tensor is not weighted else None
 
 
 def _channel_axis(op: Operator, output: Tensor, axes: Mapping[Tensor, int | None]) -> int | None:
