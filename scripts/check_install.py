@@ -96,7 +96,7 @@ def try_missing_extras(environment: Environment) -> None:
     (environment.folder / "relu.onnx").write_bytes(ONNX_START)
     (environment.folder / "blank.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     lines = {
-        "bench": "bench demo/digits.tflite --against onnxruntime",
+        "bench": "bench demo/digits.tflite --against litert",
         "data": "run demo/digits.tflite --data blank.png",
         "llm": "convert owner/model model.circle",
         "verify": "export demo/digits.tflite -o c --verify",
