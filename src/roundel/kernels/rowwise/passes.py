@@ -14,7 +14,7 @@ from roundel.kernels.view import View, require_static
 from roundel.lang import minimum
 from roundel.lang.targets import Target
 
-_MAX_BAND = 8
+MAX_BAND = 8
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class RowPasses(Kernel):
         """Fuses passes over rows of `width` floats. Nothing else may read the `temporaries`."""
         # A pass reads one band of floats and writes another.
         fitting = target.options.cache_bytes // 2 // max(4 * size_hint(width), 1)
-        band = 1 if target.options.minimize_ram else min(max(fitting, 1), _MAX_BAND)
+        band = 1 if target.options.minimize_ram else min(max(fitting, 1), MAX_BAND)
         buffers = {
             view.buffer: Tensor("", view.dtype, (band, require_static(view.shape[1])))
             for view in temporaries

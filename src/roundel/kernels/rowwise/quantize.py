@@ -4,7 +4,7 @@ One pass finds the ranges and another rounds. Their float32 operations are those
 `ops.numerics.hybrid`, so that both choose the same integers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -15,11 +15,15 @@ from roundel.kernels.expression import RESULT
 from roundel.kernels.kernel import Kernel, KernelBuilder
 from roundel.kernels.ragged_rows import sweep_blocks
 from roundel.kernels.reductions.fold import ReduceOp
+from roundel.kernels.rowwise.passes import MAX_BAND
 from roundel.kernels.view import View
-from roundel.lang import F32, I32, U32, Index, Value, maximum, minimum, select
+from roundel.lang import F32, I32, U32, Index, Value, Variable, maximum, minimum, select
 from roundel.lang.libm.float_bits import ROUNDER, rounded_integer, times_sign_of
+from roundel.lang.shuffles import reduce_each
 
 _SIGN_BIT = 2**31
+#: A whole band of rows of this length fits the cache.
+_SHORT_ROW = 512
 
 
 @dataclass(frozen=True)
@@ -37,30 +41,41 @@ class FindRowScales(Kernel):
     def rows(self) -> Dim:
         return self.x.shape[0]
 
-    def _range(self, builder: KernelBuilder, row: Index) -> tuple[Value, Value]:
-        """Returns a row's least and greatest elements. One of them is NaN if any element is.
+    def _ranges(self, builder: KernelBuilder, first_row: Index, count: int) -> tuple[Value, Value]:
+        """Returns each row's least and greatest elements. One of them is NaN if any element is.
 
         As signed integers, the bits of positive floats sort highest. As unsigned ones, those of
         negative floats do. Either way a NaN of that sign comes above infinity.
         """
         lanes = builder.isa.lanes
-        lows = builder.variable(builder.constant(U32.of(lanes), _SIGN_BIT))
-        highs = builder.variable(builder.constant(I32.of(lanes), 0))
-        for column, length in builder.sweep_vectors(self.x.shape[1], lanes):
-            first = builder.pointer(self.x, [row, column])
-            parts = [
-                (first + n).load(min(length - n, lanes), lanes) for n in range(0, length, lanes)
-            ]
-            for extreme, kind in ((lows, U32), (highs, I32)):
-                extreme.value = ReduceOp.MAX.pairwise(
-                    [extreme.value, *(x.bitcast(kind) for x in parts)]
-                )
-        least, greatest = (ReduceOp.MAX.across_lanes(v.value).bitcast(F32) for v in (lows, highs))
+        lows, highs = (
+            [builder.variable(builder.constant(kind.of(lanes), start)) for _ in range(count)]
+            for kind, start in ((U32, _SIGN_BIT), (I32, 0))
+        )
+        for column, length in builder.sweep_vectors(self.x.shape[1], lanes, max(4 // count, 1)):
+            for row in range(count):
+                first = builder.pointer(self.x, [first_row + row, column])
+                parts = [
+                    (first + n).load(min(length - n, lanes), lanes) for n in range(0, length, lanes)
+                ]
+                for extreme, kind in ((lows[row], U32), (highs[row], I32)):
+                    extreme.value = ReduceOp.MAX.pairwise(
+                        [extreme.value, *(x.bitcast(kind) for x in parts)]
+                    )
+        least, greatest = (_greatest_of_each(each).bitcast(F32) for each in (lows, highs))
         return least, greatest
 
+    def _rows_together(self, builder: KernelBuilder) -> int:
+        """Short rows share their horizontal reductions and divisions, with one row to a lane."""
+        rows, width = self.x.shape
+        is_short = isinstance(width, int) and width <= _SHORT_ROW and rows != 1
+        return (
+            min(builder.isa.lanes, MAX_BAND) if is_short and builder.target.has_fast_vectors else 1
+        )
+
     def emit(self, builder: KernelBuilder) -> None:
-        with builder.loop(builder.start, builder.stop) as row:
-            least, greatest = self._range(builder, row)
+        for row, count in builder.sweep(builder.start, builder.stop, self._rows_together(builder)):
+            least, greatest = self._ranges(builder, row, count)
             if self.asymmetric:
                 scale = (greatest - least) / 255.0
                 inverse = 1.0 / scale
@@ -68,13 +83,24 @@ class FindRowScales(Kernel):
             else:
                 max_abs = ReduceOp.MAX.combine(greatest, -least)
                 scale, inverse = max_abs / 127.0, 127.0 / max_abs
-                zero_point = builder.constant(I32, 0)
+                zero_point = builder.constant(I32.of(count), 0)
             builder.pointer(self.scales, [row]).store(scale)
-            builder.pointer(self.factors, [row, 0]).store(inverse)
-            builder.pointer(self.factors, [row, 1]).store(zero_point.to(F32))
+            factors = builder.pointer(self.factors, [row, 0])
+            if count == 1:
+                factors.store(inverse)
+                (factors + 1).store(zero_point.to(F32))
+            else:
+                pairs = [lane + half for lane in range(count) for half in (0, count)]
+                factors.store(inverse.shuffle(pairs, zero_point.to(F32)))
             if view := self.zero_points:
                 stored = (zero_point + view.stored_offset).to(view.element)
                 builder.pointer(view, [row]).store(stored)
+
+
+def _greatest_of_each(vectors: Sequence[Variable]) -> Value:
+    if len(vectors) == 1:
+        return ReduceOp.MAX.across_lanes(vectors[0].value)
+    return reduce_each([vector.value for vector in vectors], ReduceOp.MAX.combine)
 
 
 @dataclass(frozen=True)
