@@ -42,7 +42,9 @@ def litert(case: Case) -> Trial:
         except ChildError as error:
             if not (refused := re.findall(r"Node number (\d+)", str(error))):
                 break
-            gone.append(part.model.main.nodes[int(refused[-1])])
+            # Saving may add nodes, so this is a guess, and a wrong one costs only coverage.
+            nodes = part.model.main.nodes
+            gone.append(nodes[min(int(refused[-1]), len(nodes) - 1)])
     raise DeclinedError
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import roundel
-from roundel.ir import Model, Quantization, Record, Symbol, Tensor
+from roundel.ir import DType, Model, Quantization, Record, Symbol, Tensor
 from roundel.ops import OPERATORS, make_node
 from roundel.ops.core import inference, linking
 from roundel.ops.core.fused_activation import Activation
 from roundel.passes.legalization import for_litert
-from tests.support.engines import assert_agree, interpret
+from tests.support.engines import assert_agree, interpret, litert_reference
 from tests.support.models.control_flow import choice, counted, subgraph
 from tests.support.optimizing import assert_same_results, operators, optimized
 from tests.support.sketch import F32, Sketch
@@ -91,6 +91,17 @@ def test_a_wrong_shape_behind_a_fused_tanh_is_not_saved():
     s.add_unchecked(make_node("ADD", [x, x], y, fused_activation_function=Activation.TANH))
     with pytest.raises(roundel.ModelError, match=r"claims the shape \[5\]"):
         for_litert(Model((s.graph(y),)))
+
+
+def test_litert_is_told_the_types_of_index_outputs(tmp_path):
+    s = Sketch(dtype=F32)
+    x = s.operand([2, 5])
+    found = s.add("ARG_MAX", x, np.int32(1), dtype=DType.INT32)
+    model, inputs = s.case(found, s.add("SHAPE", x, dtype=DType.INT64))
+    roundel.Model(model).save(tmp_path / "m.tflite")
+    saved = litert_reference((tmp_path / "m.tflite").read_bytes(), inputs)
+    for theirs, ours in zip(saved, interpret(model, inputs), strict=True):
+        np.testing.assert_array_equal(theirs, ours, strict=True)
 
 
 def calls_of(monkeypatch, owner, name):

@@ -72,6 +72,7 @@ def _legalized(model: Model, skipped: Collection[type[Operator]] = ()) -> Model:
     A graph with nothing of the kind stays exactly as it was.
     """
     model = structure.with_valid_channel_axes(structure.with_plain_activations(model))
+    model = structure.with_stated_index_types(model)
     model = structure.with_four_bit_blocks(structure.with_written_outputs(model))
     model = prepare(structure.with_distinct_results(model), choose([FOR_LITERT]), Log())
     if _is_int8(model) and lacking(model, MICRO):

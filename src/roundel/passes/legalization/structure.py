@@ -17,6 +17,12 @@ from roundel.passes.engine.decompose import with_nodes_replaced
 
 #: Integer layers ignore their activation option, but the kernels insist on these.
 _NOMINAL_ACTIVATIONS = {"SVDF": Activation.RELU, "UNIDIRECTIONAL_SEQUENCE_LSTM": Activation.TANH}
+_INDEX_TYPE_OPTIONS = {
+    "SHAPE": "out_type",
+    "ARG_MAX": "output_type",
+    "ARG_MIN": "output_type",
+    "UNIQUE": "idx_out_type",
+}
 
 
 def with_plain_activations(model: Model) -> Model:
@@ -34,6 +40,21 @@ def _with_nominal_activation(node: Node) -> Node:
     if not node.outputs or node.outputs[0].dtype is DType.FLOAT32:
         return node
     return replace(node, options=options.updated({field: wanted}))
+
+
+def with_stated_index_types(model: Model) -> Model:
+    """Makes each option that names an output's type agree with it. LiteRT goes by the option."""
+    return with_nodes_replaced(model, lambda node: [_with_stated_index_type(node)])
+
+
+def _with_stated_index_type(node: Node) -> Node:
+    if node.op not in _INDEX_TYPE_OPTIONS or not node.outputs:
+        return node
+    field, code = _INDEX_TYPE_OPTIONS[node.op], INDEX_CODES.get(node.outputs[-1].dtype)
+    options = node.options or make_node(node.op, []).options
+    if code is None or options is None or (node.options and options.fields.get(field) == code):
+        return node
+    return replace(node, options=options.updated({field: code}))
 
 
 def with_valid_channel_axes(model: Model) -> Model:
