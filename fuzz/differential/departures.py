@@ -1,7 +1,10 @@
 """Lists the nodes for which LiteRT is known to differ. docs/arithmetic.md has the reasons."""
 
+from math import log2
+
 from roundel.formats.runtimes import LITERT
 from roundel.ir import DType, Node
+from roundel.ops.numerics.int16_luts import is_near_power_of_two
 
 #: LiteRT's results for these can differ by one quantization step.
 _ROUNDED_OTHERWISE = {
@@ -23,4 +26,7 @@ def departs(node: Node) -> bool:
         return False
     if node.op in ("CONCATENATION", "RELU6"):
         return len({(t.scale, t.zero_point) for t in (*node.operands, *node.outputs)}) > 1
+    if node.op in ("ADD", "SUB") and node.outputs[0].dtype is DType.INT16:
+        scales = [tensor.scale for tensor in (*node.operands, *node.outputs)]
+        return all(is_near_power_of_two(scale, round(log2(scale))) for scale in scales)
     return node.op in _ROUNDED_OTHERWISE.get(node.outputs[0].dtype, ())

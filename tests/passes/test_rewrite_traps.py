@@ -93,15 +93,28 @@ def test_a_wrong_shape_behind_a_fused_tanh_is_not_saved():
         for_litert(Model((s.graph(y),)))
 
 
+def assert_litert_agrees(model, inputs, path):
+    roundel.Model(model).save(path)
+    saved = litert_reference(path.read_bytes(), inputs)
+    for theirs, ours in zip(saved, interpret(model, inputs), strict=True):
+        np.testing.assert_array_equal(theirs, ours, strict=True)
+
+
+@pytest.mark.parametrize("begin_mask", [0, 2])
+def test_litert_picks_an_index_that_has_a_negative_stride(begin_mask, tmp_path):
+    s, bounds = Sketch(dtype=F32), np.int32([[1, -2], [-9, -9], [-1, -2]])
+    y = s.add(
+        "STRIDED_SLICE", s.operand([3, 5]), *bounds, shrink_axis_mask=2, begin_mask=begin_mask
+    )
+    assert_litert_agrees(*s.case(y), tmp_path / "m.tflite")
+
+
 def test_litert_is_told_the_types_of_index_outputs(tmp_path):
     s = Sketch(dtype=F32)
     x = s.operand([2, 5])
     found = s.add("ARG_MAX", x, np.int32(1), dtype=DType.INT32)
     model, inputs = s.case(found, s.add("SHAPE", x, dtype=DType.INT64))
-    roundel.Model(model).save(tmp_path / "m.tflite")
-    saved = litert_reference((tmp_path / "m.tflite").read_bytes(), inputs)
-    for theirs, ours in zip(saved, interpret(model, inputs), strict=True):
-        np.testing.assert_array_equal(theirs, ours, strict=True)
+    assert_litert_agrees(model, inputs, tmp_path / "m.tflite")
 
 
 def calls_of(monkeypatch, owner, name):

@@ -207,6 +207,7 @@ LITERT = Runtime(
     checks=(
         shared.activations,
         shared.scales,
+        shared.backward_picks,
         shared.lone_addend,
         shared.states,
         _constants,

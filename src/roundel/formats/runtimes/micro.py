@@ -129,6 +129,7 @@ MICRO = Runtime(
     checks=(
         shared.activations,
         shared.scales,
+        shared.backward_picks,
         shared.lone_addend,
         shared.states,
         _constants,

@@ -18,6 +18,7 @@ from roundel.ops.nn.softmax import LogSoftmax, Softmax
 from roundel.ops.nn.weighted import WeightedSum
 from roundel.ops.tensor.base import DataMovement
 from roundel.ops.tensor.reshape import ExpandDims, Reshape
+from roundel.ops.tensor.slicing import StridedSlice
 
 #: These have kernels for quantized types that are wrong for some scales or zero points.
 _WRONG_WHEN_QUANTIZED = {"DIV", "FLOOR_DIV", "FLOOR_MOD", "NEG", "ADD_N", "CUMSUM", "ZEROS_LIKE"}
@@ -153,6 +154,12 @@ def loose_shapes(op: Operator) -> Iterator[str]:
             yield "of a scalar along an axis that it lacks"
     if op.name == "FILL" and op.node.operands[1].rank:
         yield "with a value that is not a scalar"
+
+
+def backward_picks(op: Operator) -> Iterator[str]:
+    """Both runtimes then leave the output unwritten."""
+    if isinstance(op, StridedSlice) and op.backward_picks:
+        yield "with a negative stride on a shrunk axis"
 
 
 def reversed_axes(op: Operator) -> Iterator[str]:

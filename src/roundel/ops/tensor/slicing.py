@@ -175,6 +175,13 @@ class StridedSlice(UnaryDataMovement):
         ]
 
     @property
+    def backward_picks(self) -> list[int]:
+        """The entries that pick one index, but have a negative stride."""
+        steps = self.strides.value
+        picks = self._marked(self.shrink_axis_mask & ~(self.ellipsis_mask | self.new_axis_mask))
+        return [] if steps is None else [entry for entry in sorted(picks) if steps[entry] < 0]
+
+    @property
     def fault(self) -> Fault:
         return index_out_of_range(self.begin, self.x)._replace(remedy="")
 

@@ -16,8 +16,10 @@ from roundel.ops.core.fused_activation import Activated, Activation
 from roundel.ops.core.shapes import with_minus_ones
 from roundel.ops.math.conversion import needs_rescaling
 from roundel.ops.nn.activations import Rectifier
+from roundel.ops.tensor.slicing import StridedSlice
 from roundel.passes.engine.build_helpers import int32
 from roundel.passes.engine.editor import Editor, fits_reshape_constant, require
+from roundel.passes.engine.registry import Replacement
 from roundel.passes.legalization.registry import legalizes, retyped
 
 
@@ -251,6 +253,22 @@ def pad_beforehand(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
     require(runtime is MICRO and edges.any(), "it pads rightly")
     all_edges = np.pad(edges, [(1, x.rank - 1 - len(edges)), (0, 0)])
     return g.rebuilt(op, g.add("PAD", x, all_edges), blocks, np.zeros_like(edges))[0]
+
+
+@legalizes("STRIDED_SLICE")
+def forward_picks(op: Operator, g: Editor, runtime: Runtime) -> Replacement:
+    """An index is picked alike with a stride of 1. Going backward, a masked one is the last"""
+    assert isinstance(op, StridedSlice)
+    require(op.backward_picks, "no need")
+    strides, begin = g.constant(op.strides, None).copy(), op.begin
+    strides[op.backward_picks] = 1
+    if masked := [entry for entry in op.backward_picks if op.begin_mask >> entry & 1]:
+        starts = g.constant(op.begin, None).copy()
+        starts[masked] = -1
+        begin = Tensor.constant("", starts)
+    begin_mask = op.begin_mask & ~sum(1 << entry for entry in masked)
+    inputs = op.x, begin, op.end, Tensor.constant("", strides)
+    return retyped(g, op, inputs, op.outputs, begin_mask=begin_mask)
 
 
 @legalizes("STRIDED_SLICE", any_shape=False)
