@@ -83,6 +83,14 @@ def test_softmax_of_bytes_in_bands_of_rows(op, dtype, classes, scale):
     assert_native_agrees(*case, HOST_TARGETS[-2:-1] + BEST)
 
 
+def test_log_softmax_of_rows_whose_sums_pass_32_bits():
+    sketch = Sketch(dtype=I8)
+    x = sketch.operand([4, 9001], scale=1e-4)
+    case = sketch.case(sketch.add("LOG_SOFTMAX", x, quantization=Quantization.of(1 / 16, 127)))
+    assert kernels_of(case.model) == {"BandedByteLogSoftmax"}
+    assert_native_agrees(*case, HOST_TARGETS[-2:-1] + BEST)
+
+
 @pytest.mark.parametrize(("dtype", "classes"), [(F32, 3), (I8, 8), (DType.BOOL, 2)])
 def test_argmax_of_few_classes_at_many_places(dtype, classes):
     sketch = Sketch(dtype=dtype)

@@ -27,7 +27,7 @@ from roundel.ops.nn.softmax import EXPONENT_BITS, SUM_INTEGER_BITS
 
 #: With fewer rows, most lanes of the reciprocal would be idle.
 _MIN_ROWS = 4
-#: Log-softmax saturates at -16 anyway, and this less a logarithm still fits int32.
+#: Log-softmax saturates at -16 anyway, and this less a logarithm of up to 12 still fits int32.
 _LEAST_EXPONENT = -17 << EXPONENT_BITS
 
 
@@ -43,10 +43,10 @@ def _table_of(isa: Isa, entries: Array) -> View:
     return View.constant(table)
 
 
-def suits_bands(x: View, target: Target) -> bool:
-    """Checks that there are several rows, and that the sum of one fits in int32."""
+def suits_bands(x: View, target: Target, parts: int = 1) -> bool:
+    """Checks that there are several rows, and that the sums of a row's `parts` fit in int32."""
     rows, width = x.shape
-    fits = isinstance(width, int) and width < 2**SUM_INTEGER_BITS
+    fits = isinstance(width, int) and ceil_div(width, parts) < 2**SUM_INTEGER_BITS
     return target.has_fast_vectors and fits and size_hint(rows) >= _MIN_ROWS
 
 
@@ -113,7 +113,9 @@ class _Banded(RowKernel):
             builder.pointer(self.partial, [n]).store(total.value)
         # The lanes past a short band's end repeat its last row.
         rows = (builder.pointer(self.partial, [minimum(count - 1, n)]) for n in range(lanes))
-        return reduce_each([row.load(lanes) for row in rows], fold.combine)
+        is_long = require_static(view.shape[1]) >= 2**SUM_INTEGER_BITS
+        kind = I64 if is_long and fold is ReduceOp.SUM else I32
+        return reduce_each([row.load(lanes).to(kind) for row in rows], fold.combine)
 
     def _look_up(self, builder: KernelBuilder, table: View, rows: Index) -> None:
         """Looks the band's distances up in a table. Any byte of padding is a valid distance."""

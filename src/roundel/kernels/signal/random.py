@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import inf
 
 from roundel.kernels.kernel import Kernel, KernelBuilder
+from roundel.kernels.reductions.fold import ReduceOp
 from roundel.kernels.view import View
 from roundel.lang import F32, I32, I64, U32, U64, Value, maximum, select
 from roundel.lang.libm.sampling import box_muller, class_weight
@@ -138,16 +139,23 @@ class DrawClasses(Kernel):
                 builder.pointer(self.output, [row, sample]).store(found.to(self.output.element))
 
     def _accumulate(self, builder: KernelBuilder, row: Value) -> Value:
-        classes = builder.size(self.logits.shape[1])
-        greatest = builder.variable(builder.constant(F32, -inf))
-        with builder.loop(0, classes) as n:
-            logit = builder.pointer(self.logits, [row, n]).load()
-            greatest.value = maximum(greatest.value, select(logit < inf, logit, -inf))
+        classes, fold = builder.size(self.logits.shape[1]), ReduceOp.MAX
+        lanes = builder.isa.lanes if builder.target.has_fast_vectors else 1
+        maxima = builder.variable(builder.constant(F32.of(lanes), -inf))
+        for first, count in builder.sweep(0, classes, lanes):
+            logits = builder.pointer(self.logits, [row, first]).load(count, lanes)
+            finite = fold.masked(select(logits < inf, logits, -inf), count)
+            maxima.value = maximum(maxima.value, finite)
+        greatest = fold.across_lanes(maxima.value)
+        for first, count in builder.sweep(0, classes, lanes):
+            logits = builder.pointer(self.logits, [row, first]).load(count)
+            weights = class_weight(logits, greatest).to(I32).to(U64)
+            builder.pointer(self.cumulative, [first]).store(weights, count)
         total = builder.variable(builder.constant(U64, 0))
         with builder.loop(0, classes) as n:
-            logit = builder.pointer(self.logits, [row, n]).load()
-            total.value += class_weight(logit, greatest.value).to(I32).to(U64)
-            builder.pointer(self.cumulative, [n]).store(total.value)
+            weight = builder.pointer(self.cumulative, [n])
+            total.value += weight.load()
+            weight.store(total.value)
         return total.value
 
     def _search(self, builder: KernelBuilder, target: Value) -> Value:

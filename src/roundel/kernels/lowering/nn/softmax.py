@@ -91,7 +91,7 @@ def log_softmax(op: LogSoftmax, context: LoweringContext) -> list[Kernel]:
     (x, output), target = _matrices(op, context), context.target
     if op.x.dtype is not DType.FLOAT32:
         epilogue = _epilogue(op, output)
-        if op.has_tflite_scale and suits_bands(x, target):
+        if op.has_tflite_scale and suits_bands(x, target, target.isa.lanes):
             tables = op.exponentials(), op.exponents()
             return [BandedByteLogSoftmax.of(target.isa, x, epilogue, *tables)]
         common = x, epilogue, _table(op.exponentials())
