@@ -10,31 +10,22 @@ from roundel.formats.onnx.contrib.registry import (
     refuse_inputs,
     required,
 )
+from roundel.formats.onnx.converters.rotary import rotate
 from roundel.formats.onnx.registry import OnnxNode
 from roundel.formats.onnx.values import static_dim, symbolic_elements
 from roundel.ir import Dim, DType
 from roundel.ir.dims import maximum
 from roundel.ops.composite.padding import strided_slice
 from roundel.ops.core.checks import expect, expect_one_element, expect_positive, expect_rank
-from roundel.ops.core.value import Value, concatenate, stack, where
+from roundel.ops.core.value import Value, concatenate, where
 
 
 def _rotate(x: Value, places: Value, cos: Value, sin: Value, *, interleaved: bool) -> Value:
     """Rotates the first channels of x [batch, token, head, depth] by `places` [batch, token]."""
     expect_rank(cos.tensor, 2)
     expect_shape("table of sines", sin, *cos.shape)
-    half, depth = static_dim(cos.shape[1]), static_dim(x.shape[3])
-    expect(0 < 2 * half <= depth, f"the table {cos.tensor} does not suit heads of {depth}")
     cos, sin = (table.take(places).expand_dims(2) for table in (cos, sin))
-    pairs = (slice(0, 2 * half, 2), slice(1, 2 * half, 2))
-    first, second = (
-        strided_slice(x, {3: part})
-        for part in (pairs if interleaved else (slice(half), slice(half, 2 * half)))
-    )
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    if interleaved:
-        turned = [stack(turned, 4).reshape([*x.shape[:3], 2 * half])]
-    return concat([*turned, strided_slice(x, {3: slice(2 * half, None)})], 3)
+    return rotate(x, cos, sin, interleaved=interleaved)
 
 
 @contributes(

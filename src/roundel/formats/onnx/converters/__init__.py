@@ -18,6 +18,7 @@ from roundel.formats.onnx.converters import (  # noqa: F401
     recurrent,
     reduction,
     resize,
+    rotary,
     sampling,
     scatter,
     sequences,
