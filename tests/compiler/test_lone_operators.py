@@ -1,6 +1,7 @@
 """ONNX operators that import as several, which the compiler puts together again."""
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import roundel
@@ -67,6 +68,25 @@ def test_a_long_signal_is_interpolated_where_onnxruntime_does(tmp_path, rng):
     path = write_onnx(tmp_path / "m.onnx", text, sizes=[1, 1, 14735])
     assert not any("SUM" in step for step in steps_of(path))
     assert_imports(path, [rng.standard_normal((1, 1, 11335), np.float32)])
+
+
+@pytest.mark.parametrize(
+    ("ports", "attributes", "shape", "angles"),
+    [
+        (("b, 2, t, d", "m, h"), "interleaved=1", (1, 2, 3, 8), 4),
+        (("b, t, c", "9, 4"), "num_heads=2", (1, 3, 16), 4),
+        (("b, 2, t, d", "9, 2"), "rotary_embedding_dim=4", (1, 2, 3, 8), 2),
+    ],
+)
+def test_rotary_embedding_of_symbolic_heads(ports, attributes, shape, angles, tmp_path, rng):
+    x, table = ports
+    text = f"""<ir_version: 10, opset_import: ["": 23]>
+        g (float[{x}] x, float[{table}] c, float[{table}] s, int64[b, t] p) => (float y) {{
+          y = RotaryEmbedding<{attributes}>(x, c, s, p) }}"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "m.onnx")
+    arrays = (rng.standard_normal(each, np.float32) for each in (shape, (9, angles), (9, angles)))
+    inputs = [*arrays, np.array([[0, 4, 2]])]
+    assert_agree(roundel.Session(path).run(*inputs), onnxruntime_session(path)(*inputs))
 
 
 @pytest.mark.parametrize("threads", [1, 2])
