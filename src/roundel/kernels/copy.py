@@ -156,7 +156,7 @@ class Copy(Kernel):
 
     @property
     def _is_large_transpose(self) -> bool:
-        """Shuffles would make one plane at a time, and so fetch the whole source for each."""
+        """Whether it transposes more than the cache holds, which shuffles would fetch per plane."""
         return (
             1 in self.source.strides[:-1] and size_hint(self.source.size_in_bytes) > _CACHED_BYTES
         )

@@ -36,7 +36,7 @@ def recycled_bytes(size: int) -> Array:
 
 
 def address_of(block: Array) -> int:
-    """Returns `block.ctypes.data` in a third of the time, for a block that is writable."""
+    """Returns a writable block's address, without building NumPy's slow `ctypes` object."""
     return ctypes.addressof(_NO_BYTES.from_buffer(block.data))
 
 

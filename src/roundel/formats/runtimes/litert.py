@@ -207,7 +207,7 @@ LITERT = Runtime(
     checks=(
         shared.activations,
         shared.scales,
-        shared.backward_picks,
+        shared.backward_shrunk_axes,
         shared.lone_addend,
         shared.states,
         _constants,

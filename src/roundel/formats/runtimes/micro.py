@@ -129,7 +129,7 @@ MICRO = Runtime(
     checks=(
         shared.activations,
         shared.scales,
-        shared.backward_picks,
+        shared.backward_shrunk_axes,
         shared.lone_addend,
         shared.states,
         _constants,

@@ -156,9 +156,9 @@ def loose_shapes(op: Operator) -> Iterator[str]:
         yield "with a value that is not a scalar"
 
 
-def backward_picks(op: Operator) -> Iterator[str]:
-    """Both runtimes then leave the output unwritten."""
-    if isinstance(op, StridedSlice) and op.backward_picks:
+def backward_shrunk_axes(op: Operator) -> Iterator[str]:
+    """Finds a shrunk axis with a negative stride, for which both runtimes write no output."""
+    if isinstance(op, StridedSlice) and op.backward_shrunk_axes:
         yield "with a negative stride on a shrunk axis"
 
 

@@ -175,11 +175,11 @@ class StridedSlice(UnaryDataMovement):
         ]
 
     @property
-    def backward_picks(self) -> list[int]:
-        """The entries that pick one index, but have a negative stride."""
+    def backward_shrunk_axes(self) -> list[int]:
+        """The entries of `shrink_axis_mask` that have a negative stride."""
         steps = self.strides.value
-        picks = self._marked(self.shrink_axis_mask & ~(self.ellipsis_mask | self.new_axis_mask))
-        return [] if steps is None else [entry for entry in sorted(picks) if steps[entry] < 0]
+        shrunk = self._marked(self.shrink_axis_mask & ~(self.ellipsis_mask | self.new_axis_mask))
+        return [] if steps is None else [entry for entry in sorted(shrunk) if steps[entry] < 0]
 
     @property
     def fault(self) -> Fault:

@@ -256,13 +256,13 @@ def pad_beforehand(op: Operator, g: Editor, runtime: Runtime) -> Tensor:
 
 
 @legalizes("STRIDED_SLICE")
-def forward_picks(op: Operator, g: Editor, runtime: Runtime) -> Replacement:
-    """An index is picked alike with a stride of 1. Going backward, a masked one is the last"""
+def forward_shrunk_axes(op: Operator, g: Editor, runtime: Runtime) -> Replacement:
+    """A shrunk axis with a negative stride = one with a stride of 1, from -1 if begin is masked"""
     assert isinstance(op, StridedSlice)
-    require(op.backward_picks, "no need")
+    require(op.backward_shrunk_axes, "no need")
     strides, begin = g.constant(op.strides, None).copy(), op.begin
-    strides[op.backward_picks] = 1
-    if masked := [entry for entry in op.backward_picks if op.begin_mask >> entry & 1]:
+    strides[op.backward_shrunk_axes] = 1
+    if masked := [entry for entry in op.backward_shrunk_axes if op.begin_mask >> entry & 1]:
         starts = g.constant(op.begin, None).copy()
         starts[masked] = -1
         begin = Tensor.constant("", starts)

@@ -175,9 +175,11 @@ def repeat(
             ]
             has_converged = shapes == relaxed
             for value in step.scan_outputs if has_converged else ():
-                before_row, after_row = _stacked(value, index, None if condition else trip_count)
-                carried.append(before_row)
-                after.append(after_row)
+                stack_before, stack_after = _stacked(
+                    value, index, None if condition else trip_count
+                )
+                carried.append(stack_before)
+                after.append(stack_after)
             # Once nothing else needs the index, it can be incremented in place.
             body = _Body.of(nodes, [index + 1, *after[1:]])
         if has_converged:

@@ -70,7 +70,7 @@ def resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
         return builtin
     is_nearest = node.choice("mode", "nearest", "linear", "cubic") == "nearest"
     result, outside = x if is_nearest else x.astype(_REAL), []
-    for resizing in sorted(resizings, key=partial(_place_in_order, x)):
+    for resizing in sorted(resizings, key=partial(_axis_priority, x)):
         last = node.builder.dim_value(x.shape[resizing.axis]) - 1
         coordinates = _source_coordinates(node, resizing, last.astype(_REAL))
         if is_nearest:
@@ -89,8 +89,8 @@ def resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
     return result if result.dtype is x.dtype else result.apply("ROUND").astype(x.dtype)
 
 
-def _place_in_order(x: Value, resizing: AxisResize) -> int:
-    """The last axis is gathered by single elements, so it is resized while the tensor is least."""
+def _axis_priority(x: Value, resizing: AxisResize) -> int:
+    """Orders the axes. The last is the slowest to gather, so it goes when the tensor is least."""
     if resizing.axis < x.rank - 1:
         return 0
     new, old = resizing.numerator.number, resizing.denominator.number
